@@ -1,12 +1,14 @@
 """Where this process's memory is, how much it may have, and giving back what it can."""
 
+import contextlib
 import dataclasses
 import gc
 import math
 import mmap
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,9 @@ from onloop.arguments import format_size
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
+_REGIONS = Path("/proc/self/smaps")
+# psutil would parse every field of every library's regions, which takes longer than the rest of a report.
+_HEAP_OR_UNNAMED = re.compile(rb"\n([0-9a-f]+)-(\w+) \S+ \w+ \S+ 0 *(\[heap\])?\n(?:.*\n)*?Rss: *(\d+)")
 # glibc starts each thread's heap at a multiple of this.
 _ARENA_BYTES = 64 * 2**20
 
@@ -57,18 +62,17 @@ def report() -> Report:
     """Returns where the memory is. It walks the live objects, so keep it out of a fast loop."""
     total, files = _resident_and_files()
     kept = min(_kept(), total - files)
-    usage = {"variables": 0, "programs": 0, "gpu": 0}
-    if "onloop.compiler.usage" in sys.modules or "onloop.functions" in sys.modules:
-        from onloop.compiler.usage import usage as compiled_usage
-
-        usage |= compiled_usage()
+    compiled = sys.modules.get("onloop.compiler.usage")
+    usage = compiled.usage() if compiled else {"variables": 0, "programs": 0, "gpu": 0}
+    variables, replays = _live_variables_and_replays()
+    wrapped = {id(getattr(part, "replay", None)) for part in replays}
     return Report(
         resident=total,
         in_use=total - files - kept,
         kept=kept,
         files=files,
-        variables=usage["variables"] + _keras_bytes(),
-        replay=_replay_bytes(),
+        variables=usage["variables"] + _total(_variable_bytes, variables),
+        replay=_total(_replay_bytes, (part for part in replays if id(part) not in wrapped)),
         programs=usage["programs"],
         gpu=usage["gpu"],
         limit=limit(),
@@ -156,10 +160,9 @@ def _kept() -> int:
         return 0
     # glibc's own count of free bytes includes pages that it has already given back.
     heaps = sum(
-        region.rss
-        for region in psutil.Process().memory_maps(grouped=False)
-        if region.path == "[heap]"
-        or (region.path == "[anon]" and _is_arena(*(int(end, 16) for end in region.addr.split("-"))))
+        1024 * int(kilobytes)
+        for start, end, name, kilobytes in _HEAP_OR_UNNAMED.findall(b"\n" + _REGIONS.read_bytes())
+        if name or _is_arena(int(start, 16), int(end, 16))
     )
     return max(heaps - psutil.heap_info().heap_used, 0)
 
@@ -168,27 +171,35 @@ def _is_arena(start: int, end: int) -> bool:
     return start % _ARENA_BYTES == 0 and end - start <= _ARENA_BYTES
 
 
-def _replay_bytes() -> int:
-    """Returns about the size of the rows that live replays hold. Unfilled rows take no memory."""
-    if "onloop.replay" not in sys.modules:
-        return 0
-    parts = _instances(sys.modules["onloop.replay"].Part)
-    wrapped = {id(getattr(part, "replay", None)) for part in parts}
-    return sum(part.nbytes * len(part) // part.capacity for part in parts if id(part) not in wrapped)
-
-
-def _instances(base: type) -> list[Any]:
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if base in kind.__mro__}
-    return [item for item in objects if type(item) in kinds]
-
-
-def _keras_bytes() -> int:
-    """Returns the size of the live Keras variables, without importing Keras."""
-    if "keras" not in sys.modules:
-        return 0
-    import numpy as np
-
+def _live_variables_and_replays() -> tuple[list[Any], list[Any]]:
+    """Returns the Keras variables and the replay parts, without importing what defines them."""
+    keras, replay = sys.modules.get("keras"), sys.modules.get("onloop.replay")
     # Layers make their variables from the backend's class, which is the base of the public one.
-    variables = _instances(sys.modules["keras"].Variable.__mro__[1])
-    return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables if v.dtype != "string")
+    variables = _family(keras.Variable.__mro__[1]) if keras else set()
+    parts = _family(replay.Part) if replay else set()
+    # An instance refers to its class, and this search is several times as fast as one written in Python.
+    found = gc.get_referrers(*variables, *parts) if variables or parts else []
+    return [x for x in found if type(x) in variables], [x for x in found if type(x) in parts]
+
+
+def _family(base: type) -> set[type]:
+    return {base}.union(*map(_family, base.__subclasses__()))
+
+
+def _total(size_of: Callable[[Any], int], items: Iterable[Any]) -> int:
+    total = 0
+    for item in items:
+        # An object whose arguments were refused lives on, half made, in a notebook's last traceback.
+        with contextlib.suppress(AttributeError):
+            total += size_of(item)
+    return total
+
+
+def _replay_bytes(part: Any) -> int:
+    """Returns about the size of the rows that a replay holds. Unfilled rows take no memory."""
+    return part.nbytes * len(part) // part.capacity
+
+
+def _variable_bytes(variable: Any) -> int:
+    itemsize = 0 if variable.dtype == "string" else sys.modules["numpy"].dtype(variable.dtype).itemsize
+    return math.prod(variable.shape) * itemsize

@@ -73,3 +73,27 @@ def test_the_shares_of_variables_programs_and_replay():
     assert after.programs > before.programs
     assert after.resident == after.in_use + after.kept + after.files
     assert "replay" in str(after)
+
+
+def test_objects_that_were_left_half_made_are_passed_over():
+    import keras
+
+    with pytest.raises(TypeError) as replay:
+        onloop.Replay(10, seed="one")
+    with pytest.raises(ValueError) as variable:
+        keras.Variable(1.0, dtype="float33")
+    assert memory.report().resident and replay.tb and variable.tb
+
+
+@pytest.mark.skipif(not (psutil.LINUX and hasattr(psutil, "heap_trim")), reason="needs glibc")
+def test_memory_that_another_thread_freed_counts_as_kept():
+    code = """
+import concurrent.futures
+from onloop import memory
+with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    blocks = pool.submit(lambda: [b"x" * 50_000 + b"%d" % index for index in range(1000)]).result()
+before = memory.report().kept
+blocks = blocks[::100] + blocks[-1:]
+print(memory.report().kept - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(49.5e6, rel=0.1)
