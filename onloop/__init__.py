@@ -51,13 +51,14 @@ _HOMES = {
     "supervise": "workers",
     "sweep": "workers",
 }
+_MODULES = ("agents", "checkpoint", "envs", "logs", "loop", "memory", "replay", "report", "workers")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'onloop' has no attribute {name!r}")
-    if name not in _HOMES:
+    if name in _MODULES:
         return importlib.import_module(f"onloop.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onloop' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"onloop.{_HOMES[name]}"), name)
     return value
 
