@@ -45,6 +45,19 @@ def size(name: str, value: Any) -> int:
     return size(name, float(digits) * scale)
 
 
+def flag(name: str, value: Any) -> bool:
+    """Returns `value` as a bool. Text such as "no" is refused."""
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def require_callable(name: str, fn: object) -> None:
+    """Raises unless `fn`, which was passed to the function `name`, can be called."""
+    if not callable(fn):
+        raise TypeError(f"{name} needs a function, but got {fn!r}. Write {name}(fn), without calling fn.")
+
+
 def format_size(nbytes: float) -> str:
     """Returns a number of bytes as text in decimal units, such as "1.50 GB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

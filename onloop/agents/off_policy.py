@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import Space
 
 from onloop.agents.experience import build_replay
-from onloop.arguments import count, positive
+from onloop.arguments import count, flag, positive
 from onloop.background import Background
 from onloop.envs.spaces import blank, reader
 from onloop.replay.part import fraction
@@ -232,12 +232,6 @@ class OffPolicyAgent(abc.ABC):
 
     def _spawn(self) -> np.random.SeedSequence:
         return self._seeds.spawn(1)[0]
-
-
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise TypeError(f"{name} must be True or False; got {value!r}")
-    return bool(value)
 
 
 def choose_optimizer(optimizer: Any, learning_rate: Any, default_rate: float) -> keras.Optimizer:

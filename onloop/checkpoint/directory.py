@@ -1,7 +1,6 @@
-"""A folder of checkpoints: its lock, atomic writes, pruning, and finding the newest sound file."""
+"""A folder of checkpoints: its lock, adding and pruning, and finding the newest sound file."""
 
 import contextlib
-import io
 import os
 import re
 import threading
@@ -10,11 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from onloop.checkpoint import archive
+from onloop.checkpoint import archive, files
 from onloop.checkpoint.errors import CheckpointError, DamagedError
 
 _NAME = re.compile(r"onloop-([0-9]{12}|[1-9][0-9]{12,})\.zip(|\.partial)")
-_LARGE = 32 << 20
 _LOCK = "onloop.lock"
 
 _open: "weakref.WeakValueDictionary[tuple[int, ...], Directory]" = weakref.WeakValueDictionary()
@@ -28,7 +26,7 @@ class Directory:
     def claim(cls, path: Path) -> "Directory":
         """Creates and locks `path`. One process's callers share the lock, so a cell can run again."""
         try:
-            _create(path)
+            files.create_folder(path)
             (path / _LOCK).touch()
             with _opening:
                 # The lock file's identity, not its name: a folder that was deleted and made again is new.
@@ -67,70 +65,20 @@ class Directory:
 def publish(folder: Path, step: int, write: Callable[[IO[bytes]], Any], keep: int) -> Path:
     """Writes a checkpoint so that it appears whole or not at all, and only then prunes older ones."""
     path = folder / f"onloop-{step:012d}.zip"
-    partial = path.with_name(path.name + ".partial")
     try:
-        with _SyncedFile(partial) as file:
+        with files.replacing(path, path.with_name(path.name + ".partial")) as file:
             write(file)
-            file.sync()
-        partial.replace(path)
-        _sync(folder)
+        files.sync_folder(folder)
     except OSError as error:
         raise CheckpointError(
             f"Could not save step {step} in {folder}: {error.strerror or error}. "
             "Earlier checkpoints and the live state are whole. Fix that and save again."
         ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
     for _, old in listing(folder)[keep:]:
-        with contextlib.suppress(
-            OSError
-        ):  # Windows refuses while a reader has it open; the next save retries.
-            _remove(old)
+        # Windows refuses while a reader has it open; the next save retries.
+        with contextlib.suppress(OSError):
+            files.remove(old)
     return path
-
-
-class _SyncedFile(io.BufferedWriter):
-    """A file that keeps the disk busy while it is being written, so that the last fsync has little left."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(io.FileIO(path, "w"))
-        self._unsynced = 0
-        self._thread: threading.Thread | None = None
-        self._error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        self._unsynced += (written := super().write(data))
-        if self._unsynced > _LARGE and not (self._thread and self._thread.is_alive()):
-            self._unsynced, self._thread = 0, threading.Thread(target=self._fsync, daemon=True)
-            self._thread.start()
-        return written
-
-    def sync(self) -> None:
-        self.flush()
-        if self._thread:
-            self._thread.join()
-        self._fsync()
-        if self._error:  # The system reports a failed write to one fsync only, so none may be missed.
-            raise self._error
-
-    def _fsync(self) -> None:
-        try:
-            os.fsync(self.fileno())
-        except OSError as error:
-            self._error = error
-        except ValueError:
-            pass  # The write failed, and the file has been closed.
-
-
-def _remove(path: Path) -> None:
-    """Freeing a gigabyte takes a third of a second, and happens at the last close: leave that to a thread."""
-    held = path.open("rb") if os.name == "posix" and path.stat().st_size > _LARGE else None
-    try:
-        path.unlink()
-    finally:
-        if held:
-            threading.Thread(target=held.close, daemon=True).start()
 
 
 def listing(folder: Path, suffix: str = "") -> list[tuple[int, Path]]:
@@ -162,20 +110,3 @@ def newest(folder: Path) -> tuple[archive.Checkpoint | None, dict[Path, DamagedE
 def set_aside(path: Path) -> None:
     """Renames a damaged file, so that it is kept but never takes a sound one's place among the newest."""
     path.replace(path.with_name(path.name + ".damaged"))
-
-
-def _create(folder: Path) -> None:
-    missing = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in missing:
-        _sync(path.parent)
-
-
-def _sync(folder: Path) -> None:
-    """Makes a folder's entries survive a power cut, where the system can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

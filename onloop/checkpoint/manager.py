@@ -3,11 +3,13 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from onloop.arguments import count
-from onloop.checkpoint import archive, directory, settings
+from onloop.checkpoint import archive, settings
+from onloop.checkpoint.directory import Directory, listing, newest, publish, set_aside
 from onloop.checkpoint.errors import CheckpointError, CheckpointWarning, DamagedError
 from onloop.checkpoint.generators import GlobalGenerators
 from onloop.checkpoint.parts import as_part, check_savable, in_place, recall_in_place, restore_all
@@ -15,7 +17,6 @@ from onloop.checkpoint.streams import streaming
 
 _GLOBALS = "global generators"
 _IN_PLACE = "in place"
-_claim = directory.Directory.claim
 
 
 class CheckpointManager:
@@ -43,7 +44,7 @@ class CheckpointManager:
         self._settings = settings.plain(settings.collect(self._parts))
         self._taken = self._written = 0
         self._unsound = False
-        self._claimed = _claim(self.directory)
+        self._claimed = Directory.claim(self.directory)
         self._pid = os.getpid()
         self._closed = False
 
@@ -72,7 +73,7 @@ class CheckpointManager:
         self._require_open()
         with self._claimed.writing:
             self._unsound = True
-            checkpoint, damaged = directory.newest(self.directory)
+            checkpoint, damaged = newest(self.directory)
             if self.step is None:
                 self._settings = settings.plain(settings.collect(self._parts))
             if checkpoint is not None:
@@ -81,7 +82,7 @@ class CheckpointManager:
                 _warn_damaged(checkpoint, damaged)
                 _apply(checkpoint, self._parts, extras, self._settings)
                 for path in damaged:
-                    directory.set_aside(path)
+                    set_aside(path)
                 self.step, self._written = checkpoint.step, self._taken
             self._unsound = False
         return None if checkpoint is None else checkpoint.step
@@ -120,7 +121,7 @@ class CheckpointManager:
             self._require_open()
             self._require_newest(step)
             write = functools.partial(archive.write, manifest=manifest, arrays=arrays)
-            path = directory.publish(self.directory, step, write, self.keep)
+            path = publish(self.directory, step, write, self.keep)
             self.step, self._written = step, number
         return path
 
@@ -131,7 +132,7 @@ class CheckpointManager:
 
     def _require_newest(self, step: int) -> None:
         """A save must become the newest checkpoint, or it would be pruned, or never be restored."""
-        found = directory.listing(self.directory)
+        found = listing(self.directory)
         if found and self._unsound:
             raise CheckpointError(
                 f"The checkpoints in {self.directory} could not be restored, and saving would prune them. "
@@ -155,9 +156,9 @@ class CheckpointManager:
 class Snapshot:
     """A run's state at one step, not yet on disk. Dropping it unwritten does no harm."""
 
-    def __init__(self, step: int, write: Any) -> None:
+    def __init__(self, step: int, write: Callable[[], Path | None]) -> None:
         self.step = step
-        self._write = write
+        self._write: Callable[[], Path | None] | None = write
 
     def write(self) -> Path | None:
         """Writes the checkpoint and returns its path, or None if a later save or restore has overtaken it."""
@@ -165,12 +166,15 @@ class Snapshot:
         self._write = None  # Lets replays stop setting rows aside.
         return path
 
-    __call__ = write
-
 
 def read(directory: str | os.PathLike) -> archive.Checkpoint:
     """Returns the newest sound checkpoint in a directory. It takes no lock, so the run may be live."""
-    return _read(_folder(directory))
+    folder = _folder(directory)
+    checkpoint, damaged = newest(folder)
+    if checkpoint is None:
+        raise CheckpointError(f"There is no checkpoint in {folder}.")
+    _warn_damaged(checkpoint, damaged)
+    return checkpoint
 
 
 def load(directory: str | os.PathLike, **parts: Any) -> int:
@@ -184,14 +188,6 @@ def load(directory: str | os.PathLike, **parts: Any) -> int:
         raise CheckpointError(f"{checkpoint.path} has no part {missing}. It has {sorted(checkpoint.states)}.")
     _apply(checkpoint, adapted, {}, settings.plain(settings.collect(adapted)))
     return checkpoint.step
-
-
-def _read(folder: Path) -> archive.Checkpoint:
-    checkpoint, damaged = directory.newest(folder)
-    if checkpoint is None:
-        raise CheckpointError(f"There is no checkpoint in {folder}.")
-    _warn_damaged(checkpoint, damaged)
-    return checkpoint
 
 
 def _apply(checkpoint: archive.Checkpoint, parts: dict, extras: dict, started: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onloop.workers.messages import Frames, Reply, WorkerError
-from onloop.workers.supervision import Supervisor
+from onloop.workers.supervisor import Supervisor
 
 
 class RayRunner:

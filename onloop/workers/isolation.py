@@ -8,12 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from onloop.arguments import count, size
+from onloop.arguments import count, require_callable, size
 from onloop.workers import results
 from onloop.workers.fingerprint import fingerprint
-from onloop.workers.messages import Frames, Reply, pack
+from onloop.workers.messages import THE_FUNCTION, Frames, Reply, pack
 from onloop.workers.process import Worker
-from onloop.workers.supervision import require_callable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -107,7 +106,7 @@ class Isolated(Generic[P, T]):
     def _freeze(self) -> tuple[Frames, str]:
         """Copies the function once, so that results do not depend on when a worker was replaced."""
         if self._frozen is None:
-            frames = pack(self._fn, "The function, or something that it uses,", plain_tensors=True)
+            frames = pack(self._fn, THE_FUNCTION, plain_tensors=True)
             version = fingerprint(self._fn, files=True) if self._cache else ""
             self._frozen = [bytes(frame) for frame in frames], version
         return self._frozen

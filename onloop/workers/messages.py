@@ -15,6 +15,8 @@ import numpy as np
 
 # A pickle, then the buffers of its arrays, which are sent as they lie in memory.
 Frames = list[Any]
+# How `pack` names a user's function in its refusal.
+THE_FUNCTION = "The function, or something that it uses,"
 
 
 class WorkerError(RuntimeError):
@@ -117,7 +119,8 @@ def pack(value: Any, what: str = "This value", *, plain_tensors: bool = False) -
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"{what} cannot be sent between processes: {error}. Open files, locks, environments and "
-            "learners belong inside the function that runs in the worker; pass and return plain data."
+            "checkpoint managers belong inside the function that runs in the worker; pass and return "
+            "plain data."
         ) from error
     return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
 

@@ -1,30 +1,23 @@
 """Results kept on disk, one a file in the checkpoint format: checksummed, and read without running code."""
 
-import os
 import uuid
 from pathlib import Path
 from typing import Any
 
-from onloop.checkpoint import archive
+from onloop.checkpoint import archive, files
 from onloop.checkpoint.errors import CheckpointError, DamagedError
 from onloop.logs import say
 
 
 def store(path: Path, result: Any) -> None:
     """Keeps `result` at `path`. Failing to costs only the work of making it again, so that is a notice."""
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         encoded = archive.encode(0, False, states={"result": result}, settings={}, extras={})
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with files.replacing(path, path.with_suffix(f".{uuid.uuid4().hex}.partial")) as file:
             archive.write(file, *encoded)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except (CheckpointError, OSError, TypeError, ValueError) as error:
         say(f"A result cannot be kept in {path.parent}, and will be computed again: {error}")
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load(path: Path) -> tuple[Any] | None:

@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onloop.arguments import count
+from onloop.arguments import count, require_callable
 from onloop.logs import say
 from onloop.loop import recycling, signals
 from onloop.loop.progress import Bar, display
 from onloop.workers.cluster import RayRunner
 from onloop.workers.fingerprint import name_of
-from onloop.workers.messages import pack
+from onloop.workers.messages import THE_FUNCTION, pack
 from onloop.workers.process import SIGKILL
-from onloop.workers.supervision import Runner, Supervisor, forwarding, require_callable
+from onloop.workers.supervisor import Runner, Supervisor, forwarding
 from onloop.workers.trials import Trial, Trials, record, recording
 
 _MOST_TRIALS = 1_000_000
@@ -83,7 +83,7 @@ class _Sweep:
     def __init__(
         self, fn: Callable[..., Any], trials: Trials, scratch: Path | None, heard: list[int]
     ) -> None:
-        self._fn = pack(fn, "The function, or something that it uses,")
+        self._fn = pack(fn, THE_FUNCTION)
         # A parameter that cannot be sent should stop the sweep now, and not hours from now.
         pack([trial.params for trial in trials], "A parameter")
         self._scratch, self._heard = scratch, heard

@@ -6,13 +6,11 @@ import dataclasses
 import functools
 import json
 import numbers
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from onloop.checkpoint import files
 from onloop.logs import say
 from onloop.loop.timing import format_seconds
 from onloop.workers import results
@@ -83,6 +81,8 @@ def read_rows(directory: Path) -> list[dict[str, Any]]:
 @contextlib.contextmanager
 def recording(directory: Path, fn: Callable[..., Any], trials: list[Trial]) -> Iterator[None]:
     """Locks a sweep's directory, gives each trial its folder, and fills in those that are finished."""
+    import filelock  # It is slow to import, and workers do not need it.
+
     directory.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(directory / "sweep.lock")
     try:
@@ -162,12 +162,8 @@ def _read_plan(directory: Path) -> dict[str, Any]:
 
 
 def _write_json(path: Path, value: Any) -> None:
-    partial = path.with_suffix(".partial")
-    with partial.open("w") as file:
-        json.dump(value, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with files.replacing(path, path.with_suffix(".partial")) as file:
+        file.write(json.dumps(value).encode())
 
 
 def _brief(value: Any) -> Any:

@@ -1,0 +1,84 @@
+"""Changes to files and folders that survive a kill or a power cut."""
+
+import contextlib
+import io
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+_LARGE = 32 << 20
+
+
+@contextlib.contextmanager
+def replacing(path: Path, partial: Path) -> Iterator[IO[bytes]]:
+    """Gives a file at `partial`, which takes the place of `path` once all of it is on the disk."""
+    try:
+        with _SyncedFile(partial) as file:
+            yield file
+            file.sync()
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def remove(path: Path) -> None:
+    """Freeing a gigabyte takes a third of a second, and happens at the last close: leave that to a thread."""
+    held = path.open("rb") if os.name == "posix" and path.stat().st_size > _LARGE else None
+    try:
+        path.unlink()
+    finally:
+        if held:
+            threading.Thread(target=held.close, daemon=True).start()
+
+
+def create_folder(folder: Path) -> None:
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in missing:
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes a folder's entries survive a power cut, where the system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class _SyncedFile(io.BufferedWriter):
+    """A file that keeps the disk busy while it is being written, so that the last fsync has little left."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._unsynced = 0
+        self._thread: threading.Thread | None = None
+        self._error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        self._unsynced += (written := super().write(data))
+        if self._unsynced > _LARGE and not (self._thread and self._thread.is_alive()):
+            self._unsynced, self._thread = 0, threading.Thread(target=self._fsync, daemon=True)
+            self._thread.start()
+        return written
+
+    def sync(self) -> None:
+        self.flush()
+        if self._thread:
+            self._thread.join()
+        self._fsync()
+        if self._error:  # The system reports a failed write to one fsync only, so none may be missed.
+            raise self._error
+
+    def _fsync(self) -> None:
+        try:
+            os.fsync(self.fileno())
+        except OSError as error:
+            self._error = error
+        except ValueError:
+            pass  # The write failed, and the file has been closed.
