@@ -51,7 +51,9 @@ def _litert_step(interpreter: Any) -> Step:
         invoke()
         return get(result)
 
-    return step if len(sources) == 1 else step_on_several
+    chosen = step if len(sources) == 1 else step_on_several
+    chosen.interpreter = interpreter  # it owns the model's bytes, which the native object only points to
+    return chosen
 
 
 def onnx_runtime(make: Build, x: Input) -> Iterator[Step]:
