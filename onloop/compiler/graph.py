@@ -22,6 +22,8 @@ NOT_FINITE, OUT_OF_RANGE = 1, 2
 class Unsupported(Exception):
     """The program has something that the compiler does not lower. The message names it."""
 
+    origin = ""  # the name of the traced op that it came from, where that is known
+
 
 class Affine(NamedTuple):
     """The integer `offset + sum(coefs[i] * axis_i)`."""

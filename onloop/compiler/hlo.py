@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onloop.compiler import indexing, loops, ops, randomness, windows
+from onloop.compiler import indexing, loops, ops, randomness, sorting, windows
 from onloop.compiler.arithmetic import is_defined
 from onloop.compiler.graph import BOOL, FLOAT32, NOT_FINITE, Graph, Node, Unsupported
 
@@ -116,9 +116,12 @@ class _Importer:
             elif instruction.opcode == "parameter":
                 values[instruction.id] = arguments[instruction.parameter_number]
             else:
-                values[instruction.id] = self.nested(
-                    instruction, [values[i] for i in instruction.operand_ids]
-                )
+                operands = [values[i] for i in instruction.operand_ids]
+                try:
+                    values[instruction.id] = self.nested(instruction, operands)
+                except Unsupported as refusal:
+                    refusal.origin = instruction.metadata.op_name or refusal.origin
+                    raise
         return values[computation.root_id]
 
     def nested(self, instruction: Any, args: list[Nest]) -> Nest:
@@ -146,6 +149,9 @@ class _Importer:
             case "reduce" if instruction.metadata.op_type in _ARG_EXTREMES and len(args) == 4:
                 kind = _ARG_EXTREMES[instruction.metadata.op_type]
                 return list(windows.first_extreme(kind, args[0], args[1], list(instruction.dimensions)))
+            case "sort" if instruction.metadata.op_type == "TopKV2" and len(args) == 2:
+                values, places = sorting.descending(args[0])
+                return [values, ops.convert(places, args[1].dtype)]
         if instruction.shape.element_type == _TUPLE:
             raise _unknown(instruction)
         return self.tensor(instruction, args)
@@ -165,6 +171,8 @@ class _Importer:
             case "slice":
                 ranges = instruction.slice_dimensions
                 return ops.crop(args[0], [r.start for r in ranges], shape, [r.stride for r in ranges])
+            case "set-dimension-size" if ops.uniform(args[1]) == args[0].shape[axes[0]]:
+                return args[0]
             case "iota":
                 return ops.iota(shape, axes[0], dtype)
             case "concatenate":

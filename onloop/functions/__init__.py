@@ -109,7 +109,7 @@ class Function:
 
     @property
     def engine(self) -> str | None:
-        """ "cpu", "cuda" or "tensorflow" for the program that was last looked up; None before any."""
+        """The name of the engine of the program that was last looked up; None before any."""
         return self.last.engine.name if self.last else None
 
     def explain(self) -> str:

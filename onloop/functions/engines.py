@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +14,9 @@ from onloop.compiler.cuda import driver
 from onloop.compiler.cuda import planning as cuda_planning
 from onloop.compiler.cuda import program as cuda_program
 from onloop.compiler.graph import Graph, Unsupported
+from onloop.functions.mixed import MixedEngine
 from onloop.tracing.engines import GraphEngine
+from onloop.tracing.partition import Indivisible, Partition
 from onloop.tracing.trace import Trace, has_gpu
 
 DEVICES = ("auto", "cpu", "gpu")
@@ -81,7 +84,8 @@ class Export:
     """A trace for XLA, with the compiler's graph of it, or the reason why there is none."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.reason, self.runs_under_xla = trace, "", False
+        self.trace, self.runs_under_xla = trace, False
+        self.refusal: Unsupported | None = None
         self.graph: Graph | None = None
         try:
             hlo = trace.hlo()
@@ -92,14 +96,15 @@ class Export:
             self.runs_under_xla = not is_padded and not any(map(_INDEXES.fullmatch, trace.ops))
             self.graph = trace.graph(hlo)
         except Unsupported as refusal:
-            self.reason = str(refusal)
+            self.refusal = Unsupported(str(refusal))  # without the traceback, which holds the whole export
+            self.refusal.origin = refusal.origin
 
 
 def choose(
     export: Export, plain: Callable[[], Trace], scalars: Sequence[type], options: Options
 ) -> tuple[Engine, str]:
     """The engine, and why it is not the device's compiled one. `plain` traces the step again, without XLA."""
-    graph, reason, records = export.graph, export.reason, export.trace.records
+    graph, reason, records = export.graph, str(export.refusal or ""), export.trace.records
     on_gpu = options.device != "cpu" and has_gpu()
     if graph and len(graph.nodes()) > MOST_NODES:
         reason = f"its size, over {MOST_NODES:,} ops"
@@ -115,6 +120,11 @@ def choose(
             program = Program(plan or Plan(graph, background=options.background), records, scalars)
             return program, "" if plan else reason
         reason = reason or "its cost, at which the GPU is faster"
+    elif export.refusal and not on_gpu:
+        with contextlib.suppress(Indivisible):
+            partition = Partition(export.trace, export.refusal, export.runs_under_xla)
+            if len(partition.graph.nodes()) <= MOST_NODES:
+                return MixedEngine(partition, export.trace.specs, options.background), reason
     return _in_tensorflow(export, plain, options.device, on_gpu), reason
 
 

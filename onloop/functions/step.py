@@ -133,7 +133,7 @@ class Step:
 
     def prepare(self) -> None:
         """Compiles, and copies the variables to the engine, as the first call otherwise would."""
-        if self.engine.name == "cpu" and self.trace:
+        if self.engine.name.startswith("cpu") and self.trace:
             with turn(writes=self.trace.records):
                 for record in self.trace.records:
                     record.fetch(HOST)

@@ -6,7 +6,9 @@ that fails, or is not finite, is taken back.
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +16,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from onloop.compiler.faults import require_finite
+from onloop.compiler.faults import OutOfRange, require_finite
 from onloop.compiler.variables import OWNER, turn
 from onloop.tracing import sharing
-from onloop.tracing.trace import FlatFunction, Trace, tensor_specs
+from onloop.tracing.trace import FlatFunction, Spec, Trace, tensor_specs
 
 
-def _answer(tensors: Sequence[Any]) -> Any:
-    results = tuple(np.asarray(tensor.numpy()) for tensor in tensors)
+def answer_of(values: Sequence[Any]) -> Any:
+    results = tuple([x if type(x) is np.ndarray else np.asarray(x.numpy()) for x in values])
     return results[0] if len(results) == 1 else results
 
 
@@ -29,24 +31,45 @@ def _placed(device: str) -> Any:
     return contextlib.nullcontext() if device == "auto" else tf.device(f"/{device.upper()}:0")
 
 
-class _Engine:
-    """These engines have no hot path: `fast` and `stacked` always decline."""
+class PythonEngine(abc.ABC):
+    """An engine that Python drives. Its hot path takes arrays that fit `specs`; with None, it has none."""
 
     name = "tensorflow"
     stretch = 1
 
+    def __init__(self, specs: Sequence[Spec] | None) -> None:
+        self.specs, self.is_enabled = specs, True
+
+    @abc.abstractmethod
+    def run(self, arguments: Sequence[np.ndarray]) -> Any: ...
+
     def fast(self, *arguments: Any) -> Any:
-        return None
+        if not self.is_enabled or self.specs is None or len(arguments) != len(self.specs):
+            return None
+        arrays = []
+        for x, (shape, dtype) in zip(arguments, self.specs, strict=True):
+            if type(x) is not np.ndarray or x.shape != shape:
+                return None
+            if x.dtype != dtype and (x.dtype.kind, dtype.char) not in (("f", "f"), ("U", "O")):
+                return None
+            if x.dtype == object and not all(isinstance(item, str | bytes) for item in x.flat):
+                return None
+            arrays.append(np.asarray(x, dtype))
+        try:
+            return self.run(arrays)
+        except OutOfRange:
+            return None
 
     def stacked(self, *arguments: Any) -> Any:
         return 0
 
     def enable(self, on: bool) -> None:
-        """There is no hot path to turn off."""
+        self.is_enabled = on
 
 
-class GraphEngine(_Engine):
+class GraphEngine(PythonEngine):
     def __init__(self, trace: Trace, device: str) -> None:
+        super().__init__(trace.specs)
         self.trace, self.device = trace, device
         self.detail = "with XLA" if trace.xla else "without XLA"
         self.written = written = trace.written()
@@ -66,7 +89,10 @@ class GraphEngine(_Engine):
             self.snapshot = tf.function(
                 lambda: [v.value() for v in written], autograph=False
             ).get_concrete_function()
-        self.captured = list(self.main.captured_inputs)
+            self.take_snapshot = functools.partial(
+                sharing.caller(self.snapshot), self.snapshot.captured_inputs
+            )
+        self.call, self.captured = sharing.caller(self.main), list(self.main.captured_inputs)
 
     def run(self, arguments: Sequence[np.ndarray]) -> Any:
         with turn(writes=self.trace.records), _placed(self.device):
@@ -74,22 +100,23 @@ class GraphEngine(_Engine):
                 record.fetch(OWNER)
             tensors = [sharing.eager_tensor(x) for x in arguments] + self.captured
             if self.snapshot is None:
-                return _answer(sharing.call_concrete(self.main, tensors))
-            before = sharing.call_concrete(self.snapshot, self.snapshot.captured_inputs)
+                return answer_of(self.call(tensors))
+            before = self.take_snapshot()
             with _undone_on_error(self.written, before):
-                *results, total = sharing.call_concrete(self.main, tensors)
+                *results, total = self.call(tensors)
                 for variable in self.written:
                     sharing.record_of(variable).claim(OWNER)
                 if not np.isfinite(total.numpy()):
                     _require_finite(self.written, before)
-            return _answer(results)
+            return answer_of(results)
 
 
-class EagerEngine(_Engine):
+class EagerEngine(PythonEngine):
     detail = "op by op"
     _lock = threading.RLock()
 
     def __init__(self, fn: FlatFunction, device: str) -> None:
+        super().__init__(None)
         self.fn, self.device = fn, device
 
     def run(self, arguments: Sequence[np.ndarray]) -> Any:
@@ -109,7 +136,7 @@ class EagerEngine(_Engine):
             with sharing.touches(keep):
                 results = self.fn(*map(tf.constant, arguments))
             _require_finite(variables, before)
-            return _answer(results)
+            return answer_of(results)
 
 
 def _require_finite(variables: Sequence[Any], before: Sequence[Any]) -> None:

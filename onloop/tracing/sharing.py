@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager import context
+from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
@@ -99,9 +100,15 @@ def thread_state() -> Any:
     return context.context()._thread_local_data
 
 
-def call_concrete(function: Any, tensors: Sequence[Any]) -> Sequence[Any]:
-    """Flat tensors in and out, past the hook below and most of `tf.function`'s overhead."""
-    return _call_flat(function._inference_function, *tensors)
+def execute(name: str, results: int, attrs: tuple[Any, ...], tensors: list[Any]) -> Sequence[Any]:
+    """Runs an op or a function, past the hooks below. `attrs` has names and values by turns."""
+    return quick_execute(name, results, tensors, attrs, context.context()) or ()
+
+
+def caller(function: Any) -> Callable[[list[Any]], Sequence[Any]]:
+    """Calls a concrete function, for as long as that lives, with its arguments and then its captures."""
+    attrs = sum(context.context().function_call_options.as_attrs().items(), ())
+    return functools.partial(execute, function.name.decode(), len(function.outputs), attrs)
 
 
 def _hand_over(records: Iterable[Record | None], may_write: bool = True) -> None:

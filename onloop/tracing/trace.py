@@ -29,7 +29,7 @@ if keras.config.backend() != "tensorflow":
     )
 
 # XLA drops checks and printing, and does not reproduce tf.random.
-_LOST_UNDER_XLA = re.compile(
+LOST_UNDER_XLA = re.compile(
     r"Assert|CheckNumerics.*|Print.*|Random.*|TruncatedNormal|Multinomial|Write.*Summary"
 )
 _pass = threading.local()
@@ -124,7 +124,7 @@ class Trace:
 
     def hlo(self) -> Any:
         """The `HloModuleProto`. Raises `Unsupported` if XLA cannot run the step with the same effect."""
-        if lost := sorted(filter(_LOST_UNDER_XLA.fullmatch, self.ops)):
+        if lost := sorted(filter(LOST_UNDER_XLA.fullmatch, self.ops)):
             hint = " (keras.random with a SeedGenerator compiles)" if "Random" in lost[0] else ""
             raise Unsupported(f"the op {lost[0]}{hint}")
         if sum(x.dtype == tf.resource for x in self.captured) > len(self.variables):
@@ -139,9 +139,12 @@ class Trace:
                 )
         except (ValueError, tf.errors.OpError) as error:
             op = re.search(r"No registered '(\w+)' OpKernel|to node `[^`]*` with op (\w+)", str(error))
-            raise Unsupported(
+            refusal = Unsupported(
                 f"the op {op[1] or op[2]}, which XLA refuses" if op else "a step that XLA refuses"
-            ) from error
+            )
+            if node := re.search(r"(?:to node `|\{\{node )([^`}]+)", str(error)):
+                refusal.origin = node[1]
+            raise refusal from error
 
     def on_host(self) -> Any:
         """What the export reads of the function. It refuses variables on a GPU, so twins stand in."""

@@ -28,7 +28,7 @@ def with_gradients(fn):
             floats = [x for x in xs if x.dtype.is_floating]
             tape.watch(floats)
             ys = tf.nest.flatten(fn(*xs))
-            loss = sum(tf.reduce_sum(tf.sin(y)) for y in ys)
+            loss = sum(tf.reduce_sum(tf.sin(y)) for y in ys if y.dtype.is_floating)
         return ys, [
             tf.convert_to_tensor(g) for g in tape.gradient(loss, floats, unconnected_gradients="zero")
         ]
@@ -38,6 +38,25 @@ def with_gradients(fn):
 
 def normal(rng, *shape):
     return rng.normal(size=shape).astype("float32")
+
+
+@pytest.mark.parametrize("shape", [(1,), (7,), (300,), (3, 1), (5, 16), (2, 3, 37)])
+def test_sorting_and_top_k(shape):
+    def step(x, counts):
+        largest = [tf.math.top_k(y, k) for y in (x, counts) for k in {1, shape[-1] // 2 + 1}]
+        return largest, tf.sort(x, 0), tf.argsort(counts, stable=True)
+
+    rng = np.random.default_rng(0)
+    tied = (normal(rng, *shape) * 2).round()  # with zeros of both signs
+    check(with_gradients(step), tied, rng.integers(-3, 3, shape, np.int32))
+
+
+def test_sorting_leaves_nan_and_many_long_rows_to_tensorflow():
+    step, x = onloop.function(tf.sort), normal(np.random.default_rng(0), 40, 200)
+    np.testing.assert_array_equal(step(x), np.sort(x))
+    assert step.engine == "cpu+tensorflow"
+    x = np.float32([2, np.nan, 1])
+    np.testing.assert_array_equal(step(x), tf.sort(x))
 
 
 def random_move(rng, shape):

@@ -35,11 +35,11 @@ def packs(heading, cases, size):
 
 
 def engines(explanation, step):
-    """What `explain()` says of a step, in the page's words: `cpu`, or `TensorFlow (op)`."""
+    """What `explain()` says of a step, in the page's words: `cpu`, or `engine (op)`."""
     found = set()
-    for engine, rest in re.findall(rf"^{step} .*?: (\w+) engine(.*)", explanation, re.M):
+    for engine, rest in re.findall(rf"^{step} .*?: (\S+) engine(.*)", explanation, re.M):
         cause = re.search(r"because of (?:the op )?(.*?);", rest)
-        found.add(f"TensorFlow ({cause[1] if cause else rest})" if engine == "tensorflow" else engine)
+        found.add(f"{engine} ({cause[1]})" if cause else engine)
     return found
 
 

@@ -77,10 +77,11 @@ def test_cuda_without_a_gpu_is_a_clear_error(gpu, tensorflow_gpu, spoil, cause):
 
 def test_cuda_refusal_still_runs_and_says_why(gpu, tensorflow_gpu):
     x = np.array([7.5, 2.0], np.float32)
-    remainder, ordered = (onloop.function(f, device="gpu") for f in (lambda x: x % 2, tf.sort))
-    assert remainder(x).tolist() == [1.5, 0] and ordered(x).tolist() == [2, 7.5]
+    steps = lambda x: x % 2, lambda x: tf.unique(x)[0]
+    remainder, unique = (onloop.function(f, device="gpu") for f in steps)
+    assert remainder(x).tolist() == [1.5, 0] and unique(x).tolist() == [7.5, 2]
     assert "cpu engine, because of the op remainder" in remainder.explain()
-    assert "tensorflow engine, because of" in ordered.explain()
+    assert "tensorflow engine, because of" in unique.explain()
 
 
 # Logical devices can only be made before TensorFlow starts. A second CPU plays the GPU.

@@ -12,6 +12,12 @@ import tensorflow as tf
 
 import onloop
 
+# Each returns its argument, on the mixed engine and on the tensorflow engine.
+ELSEWHERE = [
+    lambda x: tf.math.real(tf.signal.fft(tf.cast(x, "complex64"))),
+    lambda x: tf.cast(tf.cast(x, "float16"), "float32"),
+]
+
 
 def by_checkpoint(v, folder):
     other = tf.Variable([0.0])
@@ -52,7 +58,7 @@ def test_every_read_sees_the_newest_value(tmp_path):
         lambda: np.array(v),
     ]
     plain += [lambda: v[:], lambda: tf.gather(v, [0]), lambda: tf.abs(v), lambda: copy.deepcopy(v)]
-    plain += [lambda: tf.Variable([0.0]).assign(v), onloop.function(lambda: tf.sort(v))]
+    plain += [lambda: tf.Variable([0.0]).assign(v), *(onloop.function(lambda f=f: f(v)) for f in ELSEWHERE)]
     for read in plain + [lambda f=f: f(v, tmp_path) for f in (by_checkpoint, by_saved_model, by_gradient)]:
         expected = step()
         assert np.asarray(read()) == expected, read
@@ -69,7 +75,7 @@ def test_every_write_is_seen():
         lambda: v.assign_sub([-10.0]),
         lambda: v[0].assign(v[0] + 10),
         lambda: v.scatter_nd_add([[0]], [10.0]),
-        onloop.function(lambda: v.assign(tf.sort(v) + 10)),
+        *(onloop.function(lambda f=f: v.assign(f(v) + 10)) for f in ELSEWHERE),
     ]
     for write in writes:
         before = step()

@@ -24,11 +24,20 @@ _STRETCH = 4 * _LONG  # cycles of repeated runs between two chances for Python t
 class Plan:
     """All that is decided before code is generated."""
 
-    def __init__(self, graph: Graph, target: machine.Machine | None = None, background: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        target: machine.Machine | None = None,
+        background: bool = False,
+        read_only: bool = True,
+    ) -> None:
+        """Without `read_only`, variables change between calls even if this graph updates none."""
         self.graph, self.machine, self.background = graph, target or machine.host(), background
         # In the background, a program leaves the other cores to the control loop.
         threads = 1 if background else machine.threads()
-        self.planned = planning.plan(fuse(lower(graph)), self.machine, threads, read_only=not graph.updates)
+        self.planned = planning.plan(
+            fuse(lower(graph)), self.machine, threads, read_only and not graph.updates
+        )
         setup, self.steps = self.planned
         self.memory = buffers.allocate(
             setup + self.steps, CONTROL_BYTES, [b for step in setup for b in step.writes]

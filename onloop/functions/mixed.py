@@ -1,0 +1,60 @@
+"""The engine for a step of which TensorFlow runs a few ops, and compiled programs all the rest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onloop.compiler import stages
+from onloop.compiler.cpu.program import Plan, Program
+from onloop.compiler.faults import OutOfRange
+from onloop.compiler.variables import turn
+from onloop.tracing.engines import PythonEngine, answer_of
+from onloop.tracing.partition import Partition
+from onloop.tracing.trace import Spec
+
+
+class MixedEngine(PythonEngine):
+    """The last program makes all updates, so a failure anywhere before it changes nothing."""
+
+    name = "cpu+tensorflow"
+
+    def __init__(self, partition: Partition, specs: Sequence[Spec], background: bool) -> None:
+        super().__init__(specs)
+        graph, self.records = partition.graph, partition.records
+        self.arguments, self.results = partition.arguments, partition.results
+        nodes = dict(zip(partition.gives, graph.results, strict=True))
+        names: dict[Any, Any] = dict(zip(graph.parameters, partition.takes, strict=False))
+        needs = [*(piece.takes for piece in partition.pieces), self.results]
+        wanted = [[name for name in dict.fromkeys(takes) if name in nodes] for takes in needs]
+        self.steps: list[tuple[Callable[..., Sequence[Any]], list[Any], list[Any]]] = []
+        kernels = 0
+        for i, stage in enumerate(stages.cut(graph, [[nodes[name] for name in part] for part in wanted])):
+            if stage.gives or stage.graph.updates:
+                plan = Plan(stage.graph, background=background, read_only=not graph.updates)
+                run = functools.partial(_run, Program(plan, self.records), len(stage.gives) == 1)
+                gives = [*wanted[i], *stage.gives[len(wanted[i]) :]]
+                self.steps.append((run, [names.get(x, x) for x in stage.takes], gives))
+                kernels += plan.kernels
+            self.steps += [(piece, piece.takes, piece.gives) for piece in partition.pieces[i : i + 1]]
+        self.detail = f"{kernels} kernels, and {sum(p.size for p in partition.pieces)} ops in TensorFlow"
+
+    def run(self, arguments: Sequence[np.ndarray]) -> Any:
+        values: dict[Any, Any] = dict(zip(self.arguments, arguments, strict=True))
+        with turn(writes=[self, *self.records]):
+            for call, takes, gives in self.steps:
+                values.update(zip(gives, call(*[values[key] for key in takes]), strict=True))
+        return answer_of([values[name] for name in self.results])
+
+
+def _run(program: Program, is_single: bool, *values: Any) -> Sequence[np.ndarray]:
+    arguments = [x if type(x) is np.ndarray else np.asarray(x.numpy()) for x in values]
+    answer = program.in_turn(*arguments)
+    if answer is None:
+        if [x.shape for x in arguments] != program.shapes:
+            raise OutOfRange  # an op's result lacks the shape that the trace gave it
+        answer = program.run(arguments)
+    return (answer,) if is_single else answer

@@ -1,0 +1,126 @@
+"""Divides a trace's ops between the compiler and TensorFlow, which gets the fewest that it can.
+
+Only tensors of numbers with a fixed shape pass from one to the other. Variables stay with the compiler, so
+an update still lands whole or not at all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from onloop.compiler.graph import Graph, Unsupported
+from onloop.tracing.pieces import COPY, PYTHON_OPS, Piece, Source
+from onloop.tracing.trace import LOST_UNDER_XLA, Spec, Trace
+
+MOST_REFUSALS = 12  # each costs an export
+MOST_COST = 24  # of TensorFlow's pieces, beyond which one call of the whole step would be quicker
+_HALVES = (tf.float16, tf.bfloat16)
+_LOOPS = ("While", "StatelessWhile")
+
+
+class Indivisible(Exception):
+    """TensorFlow has to run the whole step."""
+
+
+class Partition:
+    """`pieces` are TensorFlow's calls, in order. `graph` is all the rest, over `records`.
+
+    `takes` and `gives` name the graph's arguments and results, and `arguments` and `results` the step's.
+    `refusal` is the compiler's, of the whole trace.
+    """
+
+    def __init__(self, trace: Trace, refusal: Unsupported, runs_under_xla: bool) -> None:
+        self.source = source = Source(trace)
+        self.arguments, self.results = [x.name for x in source.arguments], [x.name for x in source.results]
+        self.runs_under_xla = runs_under_xla
+        self.foreign: set[Any] = set()
+        self.give_away(op for op in source.ops if self.is_plainly_foreign(op))
+        for _ in range(MOST_REFUSALS):
+            self.give_away(self.origin(refusal))
+            try:
+                self.graph, self.records = self.compile()
+                break
+            except Unsupported as another:
+                refusal = another
+                if not self.origin(refusal):
+                    raise Indivisible from None
+        else:
+            raise Indivisible
+        self.pieces = [Piece(source, ops, self.needed_from(ops)) for ops in self.calls()]
+        if sum(piece.cost for piece in self.pieces) > MOST_COST:
+            raise Indivisible
+
+    def is_plainly_foreign(self, op: Any) -> bool:
+        kinds = self.source.kinds(op)
+        if op.type not in PYTHON_OPS and not kinds.isdisjoint(PYTHON_OPS):
+            raise Indivisible  # it would run on another thread, and wait there for our variables
+        return any(map(LOST_UNDER_XLA.fullmatch, kinds)) or not all(
+            _is_numeric(x) or x.dtype == tf.variant or self.source.is_variable(x)
+            for x in (*op.inputs, *op.outputs)
+        )
+
+    def origin(self, refusal: Unsupported) -> list[Any]:
+        """The op that was refused, or that holds it, if it is still the compiler's."""
+        name = refusal.origin.removeprefix(COPY) + "/"
+        holders = [op for op in self.source.ops if name.startswith(op.name + "/")]
+        return [op for op in sorted(holders, key=lambda op: len(op.name))[-1:] if op not in self.foreign]
+
+    def give_away(self, ops: Iterable[Any]) -> None:
+        """Makes these foreign, along with all that shares a tensor with them which cannot pass."""
+        pending = list(ops)
+        while pending:
+            op = pending.pop()
+            if op in self.foreign or op not in self.source.ops:
+                continue
+            if (self.runs_under_xla and _prefers_xla(op)) or any(map(self.source.is_variable, op.inputs)):
+                raise Indivisible
+            self.foreign.add(op)
+            pending += [x.op for x in op.inputs if not _is_numeric(x)]
+            for x in op.outputs:
+                if not (_is_numeric(x) and x.shape.is_fully_defined()):
+                    pending += x.consumers()
+
+    def needed_from(self, ops: list[Any]) -> list[Any]:
+        """The tensors that `ops` make for others."""
+        inside, results = set(ops), set(self.results)
+        return [
+            x
+            for op in ops
+            for x in op.outputs
+            if x.name in results or any(y in self.source.ops and y not in inside for y in x.consumers())
+        ]
+
+    def compile(self) -> tuple[Graph, list[Any]]:
+        ops = [op for op in self.source.ops if op not in self.foreign]
+        takes, gives = self.source.inputs(ops), self.needed_from(ops)
+        if not self.foreign or not all(_is_numeric(x) and x.shape.is_fully_defined() for x in takes):
+            raise Indivisible
+        self.takes, self.gives = [x.name for x in takes], [x.name for x in gives]
+        specs = [Spec(tuple(x.shape), x.dtype.as_numpy_dtype().dtype) for x in takes]
+        trace = Trace(self.source.copier(ops, takes, gives), specs, xla=True)
+        return trace.graph(trace.hlo()), trace.records
+
+    def calls(self) -> list[list[Any]]:
+        """Each foreign op goes into the earliest call that its inputs allow."""
+        earliest: dict[Any, int] = {}
+        calls: dict[int, list[Any]] = {}
+        for op in self.source.ops:
+            waits = op not in self.foreign
+            earliest[op] = max(
+                (earliest[x] + (waits and x in self.foreign) for x in self.source.before(op)), default=0
+            )
+            if not waits:
+                calls.setdefault(earliest[op], []).append(op)
+        return [calls[number] for number in sorted(calls)]
+
+
+def _is_numeric(x: Any) -> bool:
+    return bool(x.dtype.is_bool or x.dtype.is_integer or x.dtype in (tf.float32, tf.float64))
+
+
+def _prefers_xla(op: Any) -> bool:
+    """XLA runs loops and half precision several times as fast as TensorFlow's own kernels do."""
+    return op.type in _LOOPS or any(x.dtype in _HALVES for x in (*op.inputs, *op.outputs))

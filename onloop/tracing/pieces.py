@@ -1,0 +1,143 @@
+"""Runs some of a trace's ops apart from the others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from onloop.compiler.graph import ordered
+from onloop.tracing import sharing
+from onloop.tracing.trace import FlatFunction, Trace
+
+PYTHON_OPS = frozenset(["PyFunc", "PyFuncStateless", "EagerPyFunc"])
+COPY = "onloop_copy/"
+_CALL_COST = 5  # a function's call hops to another thread and back, which takes as long as this many ops
+_NOT_COPIED = ("_class", "_output_shapes")  # these speak of the graph around an op
+
+
+class Source:
+    """A trace's graph. `ops` are those that compute something which is needed, each after its inputs."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.graph = trace, trace.concrete.graph
+        inputs, self.results = trace.concrete.inputs, trace.concrete.outputs
+        self.arguments = inputs[: len(trace.specs)]
+        self.captures = {x.name: y for x, y in zip(inputs[len(trace.specs) :], trace.captured, strict=True)}
+        self.handles = {id(sharing.handle_of(variable)) for variable in trace.variables}
+        self.library = {f.signature.name: f for f in self.graph.as_graph_def().library.function}
+        self.constants = dict(self.captures)
+        roots = [*(x.op for x in self.results), *self.graph.control_outputs]
+        needed = ordered(sorted(roots, key=lambda op: op._id), self.before)
+        self.ops = dict.fromkeys(ordered(sorted(needed, key=lambda op: op._id), self.before))
+
+    def before(self, op: Any) -> list[Any]:
+        makers = [*(x.op for x in op.inputs if self.constant(x) is None), *op.control_inputs]
+        return [maker for maker in makers if maker.type != "Placeholder"]
+
+    def constant(self, x: Any) -> Any:
+        """The captured tensor or the array that `x` is in every call, or None."""
+        if x.name not in self.constants:
+            self.constants[x.name] = tf.get_static_value(x)
+        return self.constants[x.name]
+
+    def tensor(self, x: Any) -> Any:
+        """A constant as a tensor. In a graph, XLA can read its value unless it is a captured one."""
+        return self.captures[x.name] if x.name in self.captures else tf.constant(self.constant(x), x.dtype)
+
+    def is_variable(self, x: Any) -> bool:
+        return x.dtype == tf.resource and id(self.captures.get(x.name)) in self.handles | {id(None)}
+
+    def functions(self, op: Any) -> list[str]:
+        """The names of those that the op calls, however deep."""
+
+        def called(node: Any) -> Iterator[str]:
+            return (f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func) if f.name)
+
+        def inner(name: str) -> list[str]:
+            return [other for node in self.library[name].node_def for other in called(node)]
+
+        return ordered(called(op.node_def), inner)
+
+    def kinds(self, op: Any) -> set[str]:
+        """The op's type, and those in the functions that it calls."""
+        return {op.type, *(node.op for name in self.functions(op) for node in self.library[name].node_def)}
+
+    def inputs(self, ops: Sequence[Any]) -> list[Any]:
+        """The tensors that `ops` need from elsewhere in each call."""
+        inside = set(ops)
+        outer = (x for op in ops for x in op.inputs if x.op not in inside and self.constant(x) is None)
+        return list({x.name: x for x in outer}.values())
+
+    def copier(self, ops: Sequence[Any], takes: Sequence[Any], gives: Sequence[Any]) -> FlatFunction:
+        """A function to trace, which builds `ops` anew, under their old names after `COPY`."""
+
+        def copy(*tensors: Any) -> list[Any]:
+            graph = tf.compat.v1.get_default_graph()
+            for variable in self.trace.variables:
+                graph.watch_variable(variable)
+            values, copies = {x.name: y for x, y in zip(takes, tensors, strict=True)}, {}
+            for op in ops:
+                for name in self.functions(op):
+                    graph._add_function_recursive(self.graph._get_function(name))
+                inputs = [values[x.name] if x.name in values else self.tensor(x) for x in op.inputs]
+                attrs = {name: attr for name, attr in op.node_def.attr.items() if name not in _NOT_COPIED}
+                with tf.control_dependencies([copies[x] for x in op.control_inputs if x in copies]):
+                    dtypes = [x.dtype for x in op.outputs]
+                    copies[op] = graph.create_op(
+                        op.type, inputs, dtypes, name=f"{COPY}{op.name}/", attrs=attrs
+                    )
+                for old, new in zip(op.outputs, copies[op].outputs, strict=True):
+                    new.set_shape(old.shape)
+                    values[old.name] = new
+            return [values[x.name] for x in gives]
+
+        return copy
+
+
+class Piece:
+    """Ops that TensorFlow runs. `takes` and `gives` name its tensors, and `cost` counts calls of single ops."""
+
+    def __init__(self, source: Source, ops: list[Any], gives: list[Any]) -> None:
+        takes = source.inputs(ops)
+        self.takes, self.gives, self.size = [x.name for x in takes], [x.name for x in gives], len(ops)
+        self.steps: list[tuple[Callable[[list[Any]], Sequence[Any]], list[str], list[str]]]
+        # Python code has to run on this thread, which has the turn on the variables that it may read.
+        if len(ops) <= _CALL_COST or any(op.type in PYTHON_OPS for op in ops):
+            self.cost, self.kept = len(ops), source.graph
+            inputs = (x for op in ops for x in op.inputs)
+            self.constants = {x.name: source.tensor(x) for x in inputs if source.constant(x) is not None}
+            self.steps = [
+                (_caller(op), [x.name for x in op.inputs], [x.name for x in op.outputs]) for op in ops
+            ]
+        else:
+            function = tf.function(source.copier(ops, takes, gives), autograph=False)
+            concrete = function.get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in takes))
+            self.cost, self.kept = _CALL_COST, (source.graph, concrete)
+            self.constants = {f":{i}": x for i, x in enumerate(concrete.captured_inputs)}
+            self.steps = [(sharing.caller(concrete), [*self.takes, *self.constants], self.gives)]
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        """Takes arrays or tensors, and returns tensors."""
+        values = self.constants.copy()
+        for name, x in zip(self.takes, arguments, strict=True):
+            values[name] = sharing.eager_tensor(x) if type(x) is np.ndarray else x
+        for call, takes, gives in self.steps:
+            values.update(zip(gives, call([values[name] for name in takes]), strict=False))
+        return [values[name] for name in self.gives]
+
+
+def _caller(op: Any) -> Callable[[list[Any]], Sequence[Any]]:
+    attrs = {
+        a.name: _eager_attr(op.get_attr(a.name), a.type) for a in op.op_def.attr if a.name in op.node_def.attr
+    }
+    return functools.partial(sharing.execute, op.type, len(op.outputs), sum(attrs.items(), ()))
+
+
+def _eager_attr(value: Any, kind: str) -> Any:
+    if kind == "list(shape)":
+        return [tf.TensorShape(shape) for shape in value]
+    return tf.TensorShape(value) if kind == "shape" else value
