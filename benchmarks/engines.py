@@ -6,7 +6,7 @@ No step may take over 10% longer than the better of the two.
 from functools import partial
 
 import keras
-from keras import layers
+from keras import layers, ops
 
 from benchmarks import contest, models, peers, timing
 
@@ -28,8 +28,36 @@ def attention(length: int, width: int) -> keras.Model:
 
 
 def sorting(width: int) -> keras.Model:
-    """The compiler has no sort, so this one runs on the tensorflow engine."""
     return models.chain((width,), *models.relus(width, width), layers.Dense(10, activation="sparsemax"))
+
+
+# The compiler lacks an op of each of the rest.
+def hashing(width: int) -> keras.Model:
+    source = keras.Input((8,), dtype="int32")
+    x = layers.Flatten()(layers.Embedding(100, width // 8)(layers.Hashing(100)(source)))
+    return keras.Model(source, models.chain((width,), *models.relus(width, width), layers.Dense(10))(x))
+
+
+def spectrum(width: int) -> keras.Model:
+    power = layers.Lambda(lambda x: sum(map(ops.square, ops.fft((x, ops.zeros_like(x))))) / width)
+    return models.chain((width,), *models.relus(width), power, *models.relus(width), layers.Dense(10))
+
+
+def solving(width: int) -> keras.Model:
+    solve = layers.Lambda(lambda x: ops.solve(ops.tanh(x[..., 1:]) + 11 * ops.eye(10), x[..., :1])[..., 0])
+    return models.chain((width,), *models.relus(width), layers.Dense(110), layers.Reshape((10, 11)), solve)
+
+
+def halves(width: int) -> keras.Model:
+    hidden = (layers.Dense(width, activation="relu", dtype="mixed_bfloat16") for _ in range(2))
+    return models.chain((width,), *hidden, layers.Dense(10))
+
+
+def iterating(width: int) -> keras.Model:
+    def shrunk(x):
+        return ops.while_loop(lambda y: ops.max(y) > 1, lambda y: (y / 2,), (x,), maximum_iterations=8)[0]
+
+    return models.chain((width,), *models.relus(width, width), layers.Lambda(shrunk), layers.Dense(10))
 
 
 # Each model, with the batch sizes at which it runs.
@@ -45,8 +73,11 @@ CASES = {
     "lstm256": (partial(lstm, 256), [1, 32]),
     "attention16": (partial(attention, 16, 32), [1, 64]),
     "attention256": (partial(attention, 256, 128), [1, 8]),
-    "sorting16": (partial(sorting, 16), [1]),
-    "sorting1024": (partial(sorting, 1024), [1, 256]),
+    **{
+        f"{build.__name__}{width}": (partial(build, width), sizes)
+        for build in (sorting, hashing, spectrum, solving, halves, iterating)
+        for width, sizes in ((16, [1]), (1024, [1, 256]))
+    },
 }
 STEPS = {
     "predict": (contest.predict, peers.tensorflow_predict),
@@ -60,13 +91,13 @@ def main() -> None:
     options = parser.parse_args()
     for step in [options.step] if options.step else STEPS:
         run, peer = STEPS[step]
-        rivals = {
-            "tf.function": ("tensorflow", partial(peer, xla=False)),
-            "with XLA": ("tensorflow", partial(peer, xla=True)),
-        }
         times = {}
         for name in options.models:
             build, sizes = CASES[name]
+            rivals = {
+                "tf.function": ("tensorflow", partial(peer, xla=False)),
+                "with XLA": ("tensorflow", partial(peer, xla=build.func is not hashing)),  # it has no text
+            }
             for size in sizes:
                 result = run(build, size, {} if options.no_peers else rivals)
                 times[f"{name}, batch {size} ({result.engine})"] = result.times

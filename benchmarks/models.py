@@ -117,9 +117,60 @@ def wide() -> keras.Model:
     return chain((376,), *relus(1024, 512), layers.Dense(17))
 
 
-TUNED = (mlp, mlp256, grid, conv, gru, atari)
+def dueling() -> keras.Model:
+    source = keras.Input((42,))
+    x = layers.Dense(192, activation="elu")(layers.Dense(192, activation="elu")(source))
+    value, gains = (layers.Dense(n)(layers.Dense(48, activation="elu")(x)) for n in (1, 9))
+    return keras.Model(source, value + gains - keras.ops.mean(gains, axis=1, keepdims=True))
+
+
+def mobile() -> keras.Model:
+    return chain(
+        (32, 32, 3),
+        layers.Conv2D(16, 3, strides=2, padding="same", activation="relu6"),
+        layers.SeparableConv2D(32, 3, padding="same", activation="relu6"),
+        layers.SeparableConv2D(56, 3, strides=2, padding="same", activation="relu6"),
+        layers.AveragePooling2D(4),
+        layers.Flatten(),
+        layers.Dense(10, activation="softmax"),
+    )
+
+
+def decoder() -> keras.Model:
+    return chain(
+        (12,),
+        *relus(5 * 5 * 24),
+        layers.Reshape((5, 5, 24)),
+        layers.Conv2DTranspose(16, 4, strides=2, padding="same", activation="relu"),
+        layers.Conv2DTranspose(2, 4, strides=2, padding="same", activation="sigmoid"),
+    )
+
+
+def bigru() -> keras.Model:
+    return chain((30, 7), layers.Bidirectional(layers.GRU(40)), *relus(32), layers.Dense(2))
+
+
+def mixer() -> keras.Model:
+    source = keras.Input((16, 10))
+    x = layers.Dense(32)(source)
+    for _ in range(2):
+        across = layers.Dense(16, activation="gelu")(layers.Permute((2, 1))(layers.LayerNormalization()(x)))
+        x = x + layers.Permute((2, 1))(across)
+        x = x + layers.Dense(32)(layers.Dense(64, activation="gelu")(layers.LayerNormalization()(x)))
+    return keras.Model(source, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
+
+
+def fusion() -> keras.Model:
+    image, sensors = keras.Input((28, 28, 1)), keras.Input((14,))
+    x = layers.MaxPooling2D()(layers.Conv2D(8, 5, activation="relu")(image))
+    x = layers.Flatten()(layers.MaxPooling2D()(layers.Conv2D(16, 5, activation="relu")(x)))
+    x = layers.Dense(84, activation="tanh")(layers.Concatenate()([x, sensors]))
+    return keras.Model([image, sensors], layers.Dense(5)(x))
+
+
+TUNED = (mlp, mlp256, grid, conv, gru, atari, transformer, lstm, tokens, resnet, conv1d, critic, odd, wide)
 # Written after the compiler was tuned, to show how far its speed carries over to other shapes.
-FURTHER = (transformer, lstm, tokens, resnet, conv1d, critic, odd, wide)
+FURTHER = (dueling, mobile, decoder, bigru, mixer, fusion)
 MODELS: dict[str, Build] = {build.__name__: build for build in TUNED + FURTHER}
 
 
