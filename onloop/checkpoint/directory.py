@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ _LOCK = "onloop.lock"
 
 _open: "weakref.WeakValueDictionary[tuple[int, ...], Directory]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
+_borrowed: set[tuple[int, ...]] = set()
 
 
 class Directory:
@@ -33,22 +34,24 @@ class Directory:
                 status = (path / _LOCK).stat()
                 key = os.getpid(), status.st_dev, status.st_ino
                 directory = _open.get(key)
-                if directory is None or not directory._lock.is_locked:
-                    directory = _open[key] = cls(path)
+                if directory is None or not directory._users:
+                    directory = _open[key] = cls(path, borrowed=key in _borrowed)
                 directory._users += 1
         except OSError as error:
             raise CheckpointError(f"Cannot keep checkpoints in {path}: {error}.") from error
         return directory
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, borrowed: bool) -> None:
         import filelock  # It takes as long to import as NumPy, and readers do not need it.
 
         self._lock = filelock.FileLock(path / _LOCK, timeout=0, thread_local=False)
         try:
-            self._lock.acquire()
+            if not borrowed:
+                self._lock.acquire()
         except filelock.Timeout:
             raise CheckpointError(
-                f"Another process is keeping checkpoints in {path}. Stop it, or use another directory."
+                f"Another process is keeping checkpoints in {path}. Stop it, close its manager, "
+                "or use another directory."
             ) from None
         self.writing = threading.RLock()
         self._users = 0
@@ -60,6 +63,28 @@ class Directory:
             self._users -= 1
             if not self._users:
                 self._lock.release()
+
+
+@contextlib.contextmanager
+def lending() -> Iterator[list[tuple[int, ...]]]:
+    """Keeps this process's locks held, and gives what a worker must `borrow` to share them.
+
+    A notebook holds on to managers that the user has done with, if only in its last traceback.
+    """
+    with _opening:
+        held = {key[1:]: each for key, each in _open.items() if key[0] == os.getpid() and each._users}
+        for directory in held.values():
+            directory._users += 1
+    try:
+        yield list(held)
+    finally:
+        for directory in held.values():
+            directory.release()
+
+
+def borrow(locks: Iterable[Sequence[int]]) -> None:
+    """Lets this process, but no fork of it, write where its parent is `lending` the lock."""
+    _borrowed.update((os.getpid(), *lock) for lock in locks)
 
 
 def publish(folder: Path, step: int, write: Callable[[IO[bytes]], Any], keep: int) -> Path:

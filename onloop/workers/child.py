@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 import psutil
 
+from onloop.checkpoint.directory import borrow
 from onloop.loop import progress, recycling
 from onloop.workers import messages
 from onloop.workers.growth import Growth
@@ -95,6 +96,9 @@ class _Server:
 
     def _call(self, header: dict[str, Any], packs: list[Frames]) -> Frames:
         progress.print_over_parents_bar(header.get("bar", "none"))
+        with contextlib.suppress(OSError):  # On another machine of a cluster it may not exist.
+            os.chdir(header["cwd"])
+        borrow(header.get("locks", ()))
         if len(packs) > 1:
             self._load(header, packs.pop())
         args, kwargs = messages.unpack(packs.pop())
@@ -111,8 +115,6 @@ class _Server:
         self._fn, sys.argv = None, header["argv"]
         for name, value in header.get("defaults", {}).items():
             os.environ.setdefault(name, value)
-        with contextlib.suppress(OSError):  # On another machine of a cluster it may not exist.
-            os.chdir(header["cwd"])
         # Importing TensorFlow makes millions of objects and no garbage.
         loading, collecting = True, gc.isenabled()
         gc.disable()

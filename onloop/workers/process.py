@@ -15,10 +15,12 @@ from onloop.workers import child, messages
 from onloop.workers.child import EXIT_SECONDS
 from onloop.workers.messages import Frames, Reply, WorkerError
 
-# The parent's search path comes first, since onloop itself may be found only there.
+# The parent's search path comes first, since onloop itself may be found only there. A Ctrl-C during the
+# imports ends the worker without a traceback.
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[4:]; "
-    "from onloop.workers.child import main; main(*map(int, sys.argv[1:4]))"
+    "import signal, sys; sys.path[:] = sys.argv[4:]; handler = signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    "from onloop.workers.child import main; signal.signal(signal.SIGINT, handler); "
+    "main(*map(int, sys.argv[1:4]))"
 )
 SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 

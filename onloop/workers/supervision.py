@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
 from onloop.arguments import require_callable
+from onloop.checkpoint.directory import lending
 from onloop.logs import say
 from onloop.loop import recycling, signals
 from onloop.loop.progress import display
@@ -40,10 +41,11 @@ def _supervise(fn: Callable[..., T], args: tuple, kwargs: dict[str, Any], code: 
     packed = pack((args, kwargs), "An argument"), pack(fn, THE_FUNCTION)
     # A seed that the script set at its top must hold in the worker, as it would for a plain call.
     link = {"display": "notebook"} if display() == "notebook" else {}
-    supervisor = Supervisor(link, generators=generator_states())
-    supervisor.use_template(first_plan(code, bytes(packed[1][0])))
-    with forwarding([supervisor]) as heard, contextlib.closing(supervisor):
-        reply = supervisor.run(*packed)
+    with lending() as locks:
+        supervisor = Supervisor(link, generators=generator_states(), locks=locks)
+        supervisor.use_template(first_plan(code, bytes(packed[1][0])))
+        with forwarding([supervisor]) as heard, contextlib.closing(supervisor):
+            reply = supervisor.run(*packed)
     try:
         return reply.open()
     except (KeyboardInterrupt, SystemExit, WorkerError) as error:

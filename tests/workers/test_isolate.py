@@ -178,3 +178,10 @@ def test_a_one_off_model_returns_all_its_memory_after_the_parent_used_tensorflow
     result, pid = onloop.isolate(clone_and_predict)(model)
     np.testing.assert_allclose(result, expected, rtol=1e-5)
     assert has_ended(pid) and memory.resident() - before < 30e6
+
+
+def test_a_reused_worker_follows_the_working_directory(tmp_path, monkeypatch):
+    with onloop.isolate(lambda: (os.getpid(), os.getcwd())) as where:
+        pid, _ = where()
+        monkeypatch.chdir(tmp_path)
+        assert where() == (pid, os.getcwd())

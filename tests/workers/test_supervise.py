@@ -99,6 +99,32 @@ def test_a_recycle_runs_cleanup_and_survives_being_caught(tmp_path):
     assert (tmp_path / "cleaned").exists()
 
 
+def test_the_worker_shares_its_supervisors_lock_which_still_binds_others(tmp_path):
+    def save(step):
+        return onloop.CheckpointManager(tmp_path).save(step).exists()
+
+    def save_beside_another_process():
+        with pytest.raises(checkpoint.CheckpointError, match="Another process"):
+            onloop.isolate(save)(1)
+        return save(2)
+
+    with onloop.CheckpointManager(tmp_path) as manager:
+        assert onloop.supervise(save_beside_another_process)
+        assert manager.restore() == 2
+        with pytest.raises(checkpoint.CheckpointError, match="Another process"):
+            onloop.isolate(save)(3)
+    assert onloop.isolate(save)(3)
+
+
+def test_ctrl_c_while_the_worker_starts_prints_no_traceback(tmp_path, monkeypatch, capfd):
+    stand_in = "import os, signal, time; os.kill(os.getppid(), signal.SIGINT); time.sleep(60)"
+    (tmp_path / "cloudpickle.py").write_text(stand_in)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        onloop.supervise(int)
+    assert not capfd.readouterr().err
+
+
 def test_the_parent_sees_the_exception_and_its_traceback():
     def deep_inside(key):
         raise KeyError(key)
