@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ class Growth:
 
     def __init__(self) -> None:
         self._loaded = self._need = self._peak = 0
+        self._sampler = threading.Thread(target=self._sample, name="onloop-growth", daemon=True)
 
     def begin(self) -> None:
         self._loaded = memory.resident()
@@ -28,15 +30,13 @@ class Growth:
         if "max_memory" not in header:
             yield
             return
-        before, modules, done = memory.resident(), len(sys.modules), threading.Event()
-        self._peak = before
-        sampler = threading.Thread(target=self._sample, args=(done,), daemon=True)
-        sampler.start()
+        if self._sampler.ident is None:
+            self._sampler.start()
+        self._peak = before = memory.resident()
+        modules = len(sys.modules)
         try:
             yield
         finally:
-            done.set()
-            sampler.join()
             after = memory.resident()
             base = after if len(sys.modules) > modules + _MANY_MODULES else before
             self._need = max(self._need, max(self._peak, after) - base)
@@ -53,6 +53,8 @@ class Growth:
             memory.release()
         return memory.resident() > ceiling
 
-    def _sample(self, done: threading.Event) -> None:
-        while not done.wait(_SAMPLE_SECONDS):
-            self._peak = max(self._peak, memory.resident())
+    def _sample(self) -> None:
+        """Runs until the worker ends: a thread for each call would cost more than a small call does."""
+        while True:
+            time.sleep(_SAMPLE_SECONDS)
+            self._peak = max(memory.resident(), self._peak)

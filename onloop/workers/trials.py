@@ -59,7 +59,7 @@ def table(rows: list[dict[str, Any]]) -> str:
         for name in dict.fromkeys(name for row in rows for name in row[group]):
             columns.append([name, *(cell(row[group].get(name, "")) for row in rows)])
     columns.append(["time", *("" if r["seconds"] is None else format_seconds(r["seconds"]) for r in rows)])
-    columns = [[text.rjust(max(map(len, column))) for text in column] for column in map(_one_line, columns)]
+    columns = [_aligned(_one_line(column)) for column in columns]
     if any(row["error"] for row in rows):
         columns.append(_one_line(["error", *(row["error"] or "" for row in rows)], 2 * _WIDEST_CELL))
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
@@ -177,6 +177,11 @@ def _brief(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return float(value)
     return _one_line([name_of(value) if hasattr(value, "__qualname__") else str(value)])[0]
+
+
+def _aligned(texts: list[str]) -> list[str]:
+    width = max(map(len, texts))
+    return [text.rjust(width) for text in texts]
 
 
 def _one_line(texts: list[str], width: int = _WIDEST_CELL) -> list[str]:
