@@ -3,6 +3,7 @@
 import array
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -52,7 +53,7 @@ def run(
     """
     check_pair(agent, env)
     seed = None if seed is None else count("seed", seed, minimum=0)
-    total = None if steps is None else count("steps", steps, minimum=0)
+    total = None if steps is None or steps == math.inf else count("steps", steps, minimum=0)
     paced = options.get("hz") is not None
     with contextlib.ExitStack() as stack:
         source = env if directory is None else stack.enter_context(record(env, paced))

@@ -150,3 +150,13 @@ def test_evaluation_cuts_an_endless_episode_and_says_so(capsys):
     agent = recording(env := Counter(-1))
     assert onloop.evaluate(agent, env, 2, max_steps=7).tolist() == [7, 7]
     assert "2 of 2 episodes had not ended" in capsys.readouterr().err
+
+
+def test_an_infinite_run_goes_on_until_something_stops_it():
+    class Failing(Counter):
+        def step(self, action):
+            raise OSError("unplugged")
+
+    agent = recording(env := Failing(3))
+    with pytest.raises(OSError, match="unplugged"):
+        onloop.run(agent, env, np.inf)
