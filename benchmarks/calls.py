@@ -160,7 +160,7 @@ def working(scale: int, folder: Path) -> Iterator[Case]:
         lambda: onloop.sweep(lambda n: np.ones(n), {"n": points}, progress=False),
         pooled,
     )
-    yield "supervise", "python", lambda: onloop.supervise(int), python("-c", "")
+    yield "supervise", "import numpy", lambda: onloop.supervise(np.ones, 1), python("-c", "import numpy")
 
 
 def commands(scale: int, folder: Path) -> Iterator[Case]:
