@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from onloop import logs
 from onloop.arguments import format_size
@@ -29,6 +29,7 @@ _STYLE: Any = {
     "grid.alpha": 0.25,
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
+    "axes.titley": 1.0,  # Placing a title by itself measures every tick again.
     "legend.frameon": False,
     "legend.fontsize": 9,
 }
@@ -244,7 +245,7 @@ def _finish_times(axes: Any, title: str) -> None:
         low, high = axes.get_ylim()
         axes.set_ylim(10 ** np.floor(np.log10(low)), 10 ** np.ceil(np.log10(high)))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: format_seconds(value)))
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.minorticks_off()
     _legend(axes)
 
 
