@@ -36,9 +36,9 @@ def _lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
     def walk(block: list[Step]) -> None:
         for step in block:
             if isinstance(step, Repeat):
-                start = use([step.counter])
+                start = use(step.control)
                 walk(step.body)
-                loops.append((start, use([step.counter])))
+                loops.append((start, use(step.control)))
             else:
                 use(step.reads + step.writes)
 

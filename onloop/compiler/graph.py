@@ -106,14 +106,17 @@ class Node:
 
 @dataclass(eq=False)
 class Loop:
-    """The identity of one counted loop. A `loop` node's attribute is `(Loop, kinds)`.
+    """The identity of one loop. A `loop` node's attribute is `(Loop, kinds)`.
 
     Its arguments come in pairs, one for each result: `(initial, next)` where the kind is "carried",
     and `(row number, row)` where it is "stacked".
+
+    An open loop runs while its result number `going` is true, and its `count` is only a guess.
     """
 
     depth: int
     count: int = 0
+    going: int | None = None
 
 
 _NO_LOOPS: frozenset[Loop] = frozenset()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from onloop.compiler import indexing, loops, ops, randomness, sorting, windows
+from onloop.compiler import halves, indexing, loops, ops, randomness, sorting, windows
 from onloop.compiler.arithmetic import is_defined
 from onloop.compiler.graph import BOOL, FLOAT32, NOT_FINITE, Graph, Node, Unsupported
 
@@ -25,8 +27,14 @@ _TYPES = {
     11: ("float32", "f32s"),
     12: ("float64", "f64s"),
 }
+_HALVES = {10: ("float16", "f16s"), 16: ("bfloat16", "bf16s")}  # their nodes are float32
 _TUPLE = 13
-_OTHER_TYPES = {10: "float16", 15: "complex64", 16: "bfloat16", 18: "complex128"}
+_OTHER_TYPES = {15: "complex64", 18: "complex128"}
+# These only move or pick numbers, so half precision needs no rounding after them.
+_EXACT = re.compile(
+    r"parameter|(get-)?tuple.*|constant|copy|call|while|conditional|broadcast|reshape|transpose|reverse|.*slice|gather"
+    r"|concatenate|pad|select|clamp|maximum|minimum|negate|abs|bitcast-convert|set-dimension-size"
+)
 _UNCHANGED = ("copy", "opt-barrier")
 _ARG_EXTREMES = {"ArgMax": "maximum", "StatelessMultinomial": "maximum", "ArgMin": "minimum"}
 Nest = Any  # a node, or a list of nests
@@ -45,24 +53,42 @@ def import_module(
         (i for i in entry.instructions if i.opcode == "parameter"), key=lambda i: i.parameter_number
     )
     parameters: list[Node] = []
-    values = []
+    values, places = [], {}
     for number, instruction in enumerate(declared):
         if number in constants:
             values.append(ops.constant(constants[number], _type(instruction.shape)[1]))
         else:
-            parameters.append(Node("parameter", *_type(instruction.shape), (), len(parameters)))
-            values.append(parameters[-1])
-    outputs = list(_leaves(importer.call(entry.id, values)))
+            (shape, dtype), half = _type(instruction.shape), _half(instruction.shape)
+            places[number] = len(parameters)
+            parameters.append(Node("parameter", shape, dtype if half is None else half, (), len(parameters)))
+            values.append(parameters[-1] if half is None else halves.loaded(parameters[-1], half))
+    root = next(i.shape for i in entry.instructions if i.id == entry.root_id)
     written = {
-        (alias.output_shape_index or [0])[0]: values[alias.parameter_number]
+        (alias.output_shape_index or [0])[0]: alias.parameter_number
         for alias in module.input_output_alias.entries
     }
-    updates = {
-        old.attr: outputs[i] if old.attr in unchecked else _checked(outputs[i])
-        for i, old in written.items()
-        if outputs[i] is not old
-    }
-    return Graph(parameters, arguments, [x for i, x in enumerate(outputs) if i not in written], updates)
+    results, updates = [], {}
+    for i, (x, shape) in enumerate(zip(_leaves(importer.call(entry.id, values)), _flat(root), strict=True)):
+        if i not in written:
+            results.append(_as_stored(x, shape))
+        elif x is not values[written[i]]:
+            place = places[written[i]]
+            updates[place] = _as_stored(x if place in unchecked else _checked(x), shape)
+    return Graph(parameters, arguments, results, updates)
+
+
+def _flat(shape: Any) -> list[Any]:
+    return (
+        [x for part in shape.tuple_shapes for x in _flat(part)] if shape.element_type == _TUPLE else [shape]
+    )
+
+
+def _half(shape: Any) -> np.dtype | None:
+    return np.dtype(_HALVES[shape.element_type][0]) if shape.element_type in _HALVES else None
+
+
+def _as_stored(x: Node, shape: Any) -> Node:
+    return x if (half := _half(shape)) is None else halves.stored(x, half)
 
 
 def _checked(x: Node) -> Node:
@@ -72,19 +98,20 @@ def _checked(x: Node) -> Node:
 
 
 def _type(shape: Any) -> tuple[tuple[int, ...], np.dtype]:
-    if shape.element_type not in _TYPES:
+    if shape.element_type not in _TYPES and shape.element_type not in _HALVES:
         raise Unsupported(f"the type {_OTHER_TYPES.get(shape.element_type, shape.element_type)}")
     if any(shape.is_dynamic_dimension):
         raise Unsupported("a shape that depends on data")
-    return tuple(shape.dimensions), np.dtype(_TYPES[shape.element_type][0])
+    return tuple(shape.dimensions), np.dtype(_TYPES.get(shape.element_type, [FLOAT32])[0])
 
 
 def _literal(literal: Any) -> Nest:
     if literal.shape.element_type == _TUPLE:
         return [_literal(part) for part in literal.tuple_literals]
     shape, dtype = _type(literal.shape)
-    data = getattr(literal, _TYPES[literal.shape.element_type][1])
-    values = np.frombuffer(data, dtype) if isinstance(data, bytes) else np.array(data, dtype)
+    name, field = (_TYPES | _HALVES)[literal.shape.element_type]
+    data = getattr(literal, field)
+    values = np.array(np.frombuffer(data, name) if isinstance(data, bytes) else data, dtype)
     order = list(literal.shape.layout.minor_to_major)[::-1] or list(range(len(shape)))
     return ops.constant(values.reshape([shape[i] for i in order]).transpose(np.argsort(order)))
 
@@ -105,8 +132,9 @@ class _Importer:
     def __init__(self, module: Any) -> None:
         self.computations = {computation.id: computation for computation in module.computations}
         self.depth = 0
+        self.guard = ops.constant(True)  # whether the program would really run the code at hand
 
-    def call(self, computation_id: int, arguments: list[Nest]) -> Nest:
+    def call(self, computation_id: int, arguments: list[Nest], rounds: bool = True) -> Nest:
         computation = self.computations[computation_id]
         values: dict[int, Nest] = {}
         erfcs = _erfcs(computation)
@@ -122,6 +150,9 @@ class _Importer:
                 except Unsupported as refusal:
                     refusal.origin = instruction.metadata.op_name or refusal.origin
                     raise
+            half = _half(instruction.shape)
+            if half is not None and rounds and not _EXACT.fullmatch(instruction.opcode):
+                values[instruction.id] = halves.rounded(values[instruction.id], half)
         return values[computation.root_id]
 
     def nested(self, instruction: Any, args: list[Nest]) -> Nest:
@@ -141,7 +172,7 @@ class _Importer:
             case "while":
                 return self.loop(args[0], condition=called[1], body=called[0])
             case "conditional":
-                return _choose(args[0], [self.call(c, [x]) for c, x in zip(called, args[1:], strict=True)])
+                return self.conditional(args[0], called, args[1:])
             case "rng-bit-generator":
                 shape, dtype = _type(instruction.shape.tuple_shapes[1])
                 state, bits = randomness.random_bits(args[0], shape, wide=dtype.itemsize == 8)
@@ -216,7 +247,13 @@ class _Importer:
                 return ops.apply(instruction.comparison_direction.lower(), *args)
             case "clamp":
                 return ops.apply("minimum", ops.apply("maximum", args[1], args[0]), args[2])
-            case "bitcast-convert" if args[0].dtype.itemsize == dtype.itemsize:
+            case "bitcast-convert" if (
+                args[0].dtype.itemsize == 2 and (half := _half(instruction.shape)) is not None
+            ):
+                return halves.loaded(args[0], half)
+            case "bitcast-convert" if (
+                args[0].dtype.itemsize == dtype.itemsize and _half(instruction.shape) is None
+            ):
                 return ops.apply("bitcast", args[0], dtype=dtype)
             case opcode if args and is_defined(opcode, args[-1].dtype):
                 return ops.apply(opcode, *args, dtype=dtype)
@@ -225,7 +262,7 @@ class _Importer:
     def combiner(self, instruction: Any, dtype: np.dtype) -> str | None:
         """The one op that an instruction's computation applies, or None if it takes its second operand."""
         old, new = (Node("parameter", (), dtype, (), i) for i in range(2))
-        (result,) = _leaves(self.call(instruction.called_computation_ids[0], [old, new]))
+        (result,) = _leaves(self.call(instruction.called_computation_ids[0], [old, new], rounds=False))
         if result is new:
             return None
         if result.args == (old, new) or (
@@ -234,12 +271,35 @@ class _Importer:
             return result.op
         raise _unknown(instruction)
 
+    def call_if(self, guard: Node, computation_id: int, argument: Nest) -> Nest:
+        outer, self.guard = self.guard, ops.apply("and", self.guard, guard)
+        result = self.call(computation_id, [argument])
+        self.guard = outer
+        return result
+
+    def conditional(self, selector: Node, called: list[int], arguments: list[Nest]) -> Nest:
+        """Branches are pure, so all of them run and the results are selected: kernels never branch."""
+        if selector.dtype == BOOL:
+            taken = [selector]
+        else:
+            taken = [ops.apply("eq", selector, number) for number in range(len(called) - 1)]
+        taken.append(
+            ops.apply("not", functools.reduce(functools.partial(ops.apply, "or"), taken, ops.constant(False)))
+        )
+        branches = list(map(self.call_if, taken, called, arguments))
+        chosen = list(_leaves(branches[-1]))
+        for guard, branch in zip(taken[:-1], branches, strict=False):
+            chosen = [ops.apply("select", guard, a, b) for a, b in zip(_leaves(branch), chosen, strict=True)]
+        return _like(branches[0], iter(chosen))
+
     def loop(self, state: Nest, condition: int, body: int) -> Nest:
         def flat(computation_id: int) -> loops.Body:
-            return lambda leaves: list(_leaves(self.call(computation_id, [_like(state, iter(leaves))])))
+            return lambda leaves, guard: list(
+                _leaves(self.call_if(guard, computation_id, _like(state, iter(leaves))))
+            )
 
         self.depth += 1
-        final = loops.counted_loop(list(_leaves(state)), flat(condition), flat(body), self.depth)
+        final = loops.final_state(list(_leaves(state)), flat(condition), flat(body), self.depth, self.guard)
         self.depth -= 1
         return _like(state, iter(final))
 
@@ -256,15 +316,6 @@ def _erfcs(computation: Any) -> dict[int, int]:
         if len(own - used) == len(used - own) == 1:
             found[min(own - used)] = min(used - own)
     return found
-
-
-def _choose(selector: Node, branches: list[Nest]) -> Nest:
-    """Branches are pure, so all of them run and the results are selected: kernels never branch."""
-    chosen = list(_leaves(branches[-1]))
-    for number, branch in enumerate(branches[:-1]):
-        taken = selector if selector.dtype == BOOL else ops.apply("eq", selector, number)
-        chosen = [ops.apply("select", taken, a, b) for a, b in zip(_leaves(branch), chosen, strict=True)]
-    return _like(branches[0], iter(chosen))
 
 
 def _unknown(instruction: Any) -> Unsupported:

@@ -206,16 +206,25 @@ def split_reduction(kernel: Kernel, parts: int) -> list[Kernel]:
 
 @dataclass(eq=False)
 class Repeat:
-    """Runs `body` `count` times, with the iteration's number in `counter`, an int32."""
+    """Runs `body` `count` times, with the iteration's number in `counter`, an int32.
+
+    With `going`, it runs for as long as that is true instead, and has no use for the counter.
+    """
 
     count: int
     counter: Buffer
     body: list[Step]
     carries: list[tuple[Buffer, Buffer]] = field(default_factory=list)  # (state, its next value), until fused
+    going: Buffer | None = None
+
+    @property
+    def control(self) -> list[Buffer]:
+        return [self.counter, self.going] if self.going else [self.counter]
 
     @property
     def reads(self) -> list[Buffer]:
-        return [buffer for step in self.body for buffer in step.reads] + [new for _, new in self.carries]
+        inside = [buffer for step in self.body for buffer in step.reads]
+        return [*inside, *(new for _, new in self.carries), *self.control[1:]]
 
     @property
     def writes(self) -> list[Buffer]:

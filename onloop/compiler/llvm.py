@@ -22,7 +22,7 @@ _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt",
 def type_name(dtype: np.dtype | None, lanes: int = 1) -> str:
     if dtype is None:
         return "void"
-    if dtype.kind == "f":
+    if dtype.kind == "f" and dtype.itemsize > 2:  # 16-bit floats are only ever moved
         name = "float" if dtype.itemsize == 4 else "double"
     else:
         name = {"b": "i1", "O": "ptr"}.get(dtype.kind) or f"i{8 * dtype.itemsize}"

@@ -1,4 +1,4 @@
-"""Turns a `while` into a counted loop that carries only what really changes.
+"""Turns a `while` into a loop that is counted if it can be, and that carries only what really changes.
 
 TensorFlow threads everything through a loop's state: weights, counters, and a list for each value
 that the gradient needs. Here constants leave the loop, counters become one, and lists become rows
@@ -12,20 +12,25 @@ from collections.abc import Callable
 import numpy as np
 
 from onloop.compiler import ops
-from onloop.compiler.graph import INT32, Affine, Loop, Node, Unsupported, ordered
+from onloop.compiler.graph import BOOL, INT32, Affine, Loop, Node, Unsupported, ordered
 
 MOST_ITERATIONS = 1 << 20
-Body = Callable[[list[Node]], list[Node]]
+_GUESSED_ITERATIONS = 16
+Body = Callable[[list[Node], Node], list[Node]]  # takes the state, and a guard as below
 
 
-def counted_loop(initial: list[Node], condition: Body, body: Body, depth: int) -> list[Node]:
-    """The final state of `while condition(state): state = body(state)`."""
+def final_state(initial: list[Node], condition: Body, body: Body, depth: int, guard: Node) -> list[Node]:
+    """That of `while condition(state): state = body(state)`.
+
+    Compiled code also runs what the program would skip, such as the other branch. There `guard` is false,
+    and a loop whose length depends on data does not start, since it might never end.
+    """
     loop = Loop(depth)
     counter = Node("counter", (), INT32, (), (loop,))
     carried = [Node("carried", x.shape, x.dtype, (), (loop, i)) for i, x in enumerate(initial)]
     state, final = list(carried), list(initial)
     strides = {}
-    for i, new in enumerate(body(carried)):
+    for i, new in enumerate(body(carried, guard)):
         if new is carried[i] or new is initial[i]:
             state[i] = initial[i]
         elif stride := _stride(carried[i], new):
@@ -33,20 +38,24 @@ def counted_loop(initial: list[Node], condition: Body, body: Body, depth: int) -
             state[i] = ops.apply(
                 "add", initial[i], ops.apply("multiply", ops.convert(counter, new.dtype), stride)
             )
-    loop.count = _count(condition(state)[0], counter)
-    if loop.count == 0:
+    count = _count(condition(state, guard)[0], counter)
+    if count is None:
+        state = [carried[i] if i in strides else x for i, x in enumerate(state)]
+        return _open_loop(loop, initial, state, condition, body, guard)
+    loop.count = count
+    if count == 0:
         return initial
     for i, stride in strides.items():
         final[i] = ops.apply("add", initial[i], stride * loop.count)
 
     changing = [i for i in range(len(state)) if state[i] is carried[i]]
-    following = body(state)
-    users = _users([following[i] for i in changing])
+    following = body(state, guard)
+    users = users_of([following[i] for i in changing])
     found = {i: _rows_of_list(carried[i], following[i], users, counter) for i in changing}
     lists = {i: rows for i, rows in found.items() if rows is not None}
     for i in lists:  # a row is only read before it is written, so reads see the initial list
         state[i] = initial[i]
-    following = body(state) if lists else following
+    following = body(state, guard) if lists else following
     pairs = [
         (_scalar(following[i].args[2]), following[i].args[1]) if i in lists else (initial[i], following[i])
         for i in range(len(state))
@@ -63,6 +72,21 @@ def counted_loop(initial: list[Node], condition: Body, body: Body, depth: int) -
         else:
             final[i] = Node("result", shape, initial[i].dtype, (node,), i)
     return final
+
+
+def _open_loop(
+    loop: Loop, initial: list[Node], state: list[Node], condition: Body, body: Body, guard: Node
+) -> list[Node]:
+    """The condition is one more value to carry."""
+    loop.count, loop.going = _GUESSED_ITERATIONS, len(state)
+    going = Node("carried", (), BOOL, (), (loop, loop.going))
+    starts = ops.apply("and", guard, condition(initial, guard)[0])
+    following = body(state, going)
+    pairs = zip([*initial, starts], [*following, *condition(following, going)], strict=True)
+    node = Node("loop", (), INT32, sum(pairs, ()), (loop, ("carried",) * (len(state) + 1)))
+    return [
+        x if x is initial[i] else Node("result", x.shape, x.dtype, (node,), i) for i, x in enumerate(state)
+    ]
 
 
 def _stride(old: Node, new: Node) -> int:
@@ -97,17 +121,19 @@ def _evaluate(node: Node, counter: Node, count: int) -> np.ndarray | None:
     return values[node]
 
 
-def _count(condition: Node, counter: Node) -> int:
+def _count(condition: Node, counter: Node) -> int | None:
+    """None if it depends on data."""
     for most in (1 << 10, MOST_ITERATIONS):
         going = _evaluate(condition, counter, most)
         if going is None:
-            raise Unsupported("the op while, with a length that depends on data")
+            return None
         if not going.all():
             return int(going.argmin())
     raise Unsupported(f"the op while, with over {MOST_ITERATIONS} iterations")
 
 
-def _users(roots: list[Node]) -> dict[Node, list[Node | None]]:
+def users_of(roots: list[Node]) -> dict[Node, list[Node | None]]:
+    """For each node, those that take it as an operand, and None for each time that it is a root."""
     users: dict[Node, list[Node | None]] = {}
     for root in roots:
         users.setdefault(root, []).append(None)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from onloop.compiler import ops
 from onloop.compiler.graph import INT32, INT64, Affine, Graph, Loop, Node, identity, ordered, row_major
 from onloop.compiler.kernels import Buffer, Kernel, Repeat, Step, load
+from onloop.compiler.loops import users_of
 
 Index = tuple[Affine, ...]
 _IN_MEMORY = ("parameter", "reduce", "assemble", "scatter", "carried", "counter", "result")
@@ -39,8 +40,9 @@ def _live(graph: Graph) -> tuple[list[Node], dict[Loop, list[int]]]:
         if node.op not in ("result", "carried"):
             return node.args
         loop, i = (node.args[0].attr[0], node.attr) if node.op == "result" else node.attr
-        needed[loop].add(i)
-        return loops[loop].args[2 * i : 2 * i + 2]
+        numbers = [i] if loop.going is None else [i, loop.going]
+        needed[loop].update(numbers)
+        return [x for i in numbers for x in loops[loop].args[2 * i : 2 * i + 2]]
 
     def operands(node: Node) -> Sequence[Node]:
         if node.op != "loop":
@@ -52,6 +54,19 @@ def _live(graph: Graph) -> tuple[list[Node], dict[Loop, list[int]]]:
     return ordered(roots, operands), {loop: sorted(numbers) for loop, numbers in needed.items()}
 
 
+def _written_in_place(graph: Graph) -> set[Node]:
+    """The scatters that are a loop's next state and the one use of its last, so that they need no copy."""
+    users = users_of([*graph.results, *graph.updates.values()])
+
+    def is_in_place(node: Node) -> bool:
+        old, (loop, *others) = node.args[0], users[node]
+        if old.op != "carried" or users[old] != [node] or others or loop is None or loop.op != "loop":
+            return False
+        return loop.attr[0] is old.attr[0] and loop.args[2 * old.attr[1] + 1] is node
+
+    return {node for node in users if node.op == "scatter" and is_in_place(node)}
+
+
 def lower(graph: Graph) -> list[Step]:
     return _Lowering(graph).steps[None]
 
@@ -60,6 +75,7 @@ class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         order, self.needed = _live(graph)
+        self.in_place = _written_in_place(graph)
         self.buffers: dict[Node, Buffer] = {}
         self.loop_buffers: dict[tuple[Loop, int], Buffer] = {}
         self.steps: dict[Loop | None, list[Step]] = defaultdict(list)
@@ -205,7 +221,11 @@ class _Lowering:
             self.add(loop, Kernel(source.shape, free, [(target, value)]))
         elif node.op == "assemble":
             self.assemble(loop, buffer, node)
+        elif node in self.in_place:
+            buffer = self.buffers[node.args[0]]
+            self.scatter(loop, buffer, node)
         elif node.op == "scatter":
+            self.write(loop, buffer, node.args[0])
             self.scatter(loop, buffer, node)
         else:
             self.write(loop, buffer, node)
@@ -229,7 +249,6 @@ class _Lowering:
 
     def scatter(self, loop: Loop | None, buffer: Buffer, node: Node) -> None:
         (forms, kind), updates = node.attr, node.args[1]
-        self.write(loop, buffer, node.args[0])
         rank = len(updates.shape)
         target = self.place(buffer, node, forms, node.args[2:], identity(updates.shape), rank)
         value = (
@@ -244,7 +263,9 @@ class _Lowering:
         (loop, kinds), outer, carries = node.attr, _innermost(node), []
         for i in self.needed[loop]:
             first, second = node.args[2 * i : 2 * i + 2]
-            if kinds[i] == "carried":
+            if second in self.in_place:
+                self.write(outer, self.loop_buffer(loop, i, first), first)
+            elif kinds[i] == "carried":
                 carries.append((self.loop_buffer(loop, i, first), Buffer(first.dtype, first.size)))
                 self.write(outer, carries[-1][0], first)
                 self.write(loop, carries[-1][1], second)
@@ -255,7 +276,8 @@ class _Lowering:
                     loop, load(rows, row_major(second.shape), ops.apply("multiply", row, second.size)), second
                 )
         counter = self.loop_buffer(loop, -1, ops.constant(0, INT32))
-        self.steps[outer].append(Repeat(loop.count, counter, self.steps.pop(loop, []), carries))
+        going = None if loop.going is None else self.loop_buffers[loop, loop.going]
+        self.steps[outer].append(Repeat(loop.count, counter, self.steps.pop(loop, []), carries, going))
 
 
 def _borders(padded: Node) -> Iterator[ops.Piece]:

@@ -21,7 +21,7 @@ class Stage(NamedTuple):
 
 def cut(graph: Graph, wanted: Sequence[Sequence[Node]]) -> list[Stage]:
     """One stage for each list of nodes. Each has all of the variables, and the last makes the updates."""
-    updates = [{}] * (len(wanted) - 1) + [graph.updates]
+    updates: list[dict[int, Node]] = [{}] * (len(wanted) - 1) + [graph.updates]
     known = set(graph.parameters[: graph.arguments])
     takes, makes = [], []
     for results, updated in zip(wanted, updates, strict=True):

@@ -141,7 +141,7 @@ class EagerEngine(PythonEngine):
 
 def _require_finite(variables: Sequence[Any], before: Sequence[Any]) -> None:
     require_finite(
-        (v.name.removesuffix(":0"), np.asarray(old), np.asarray(v.numpy()))
+        (v.name.removesuffix(":0"), np.asarray(old.numpy()), np.asarray(v.numpy()))
         for v, old in zip(variables, before, strict=True)
         if sharing.is_checked(v)
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from onloop.compiler.graph import Graph, Unsupported
@@ -17,7 +18,6 @@ from onloop.tracing.trace import LOST_UNDER_XLA, Spec, Trace
 
 MOST_REFUSALS = 12  # each costs an export
 MOST_COST = 24  # of TensorFlow's pieces, beyond which one call of the whole step would be quicker
-_HALVES = (tf.float16, tf.bfloat16)
 _LOOPS = ("While", "StatelessWhile")
 
 
@@ -75,7 +75,8 @@ class Partition:
             op = pending.pop()
             if op in self.foreign or op not in self.source.ops:
                 continue
-            if (self.runs_under_xla and _prefers_xla(op)) or any(map(self.source.is_variable, op.inputs)):
+            is_faster_whole = self.runs_under_xla and op.type in _LOOPS  # XLA's loops beat TensorFlow's own
+            if is_faster_whole or any(map(self.source.is_variable, op.inputs)):
                 raise Indivisible
             self.foreign.add(op)
             pending += [x.op for x in op.inputs if not _is_numeric(x)]
@@ -99,7 +100,7 @@ class Partition:
         if not self.foreign or not all(_is_numeric(x) and x.shape.is_fully_defined() for x in takes):
             raise Indivisible
         self.takes, self.gives = [x.name for x in takes], [x.name for x in gives]
-        specs = [Spec(tuple(x.shape), x.dtype.as_numpy_dtype().dtype) for x in takes]
+        specs = [Spec(tuple(x.shape), np.dtype(x.dtype.as_numpy_dtype)) for x in takes]
         trace = Trace(self.source.copier(ops, takes, gives), specs, xla=True)
         return trace.graph(trace.hlo()), trace.records
 
@@ -118,9 +119,4 @@ class Partition:
 
 
 def _is_numeric(x: Any) -> bool:
-    return bool(x.dtype.is_bool or x.dtype.is_integer or x.dtype in (tf.float32, tf.float64))
-
-
-def _prefers_xla(op: Any) -> bool:
-    """XLA runs loops and half precision several times as fast as TensorFlow's own kernels do."""
-    return op.type in _LOOPS or any(x.dtype in _HALVES for x in (*op.inputs, *op.outputs))
+    return bool(x.dtype.is_bool or x.dtype.is_integer or x.dtype.is_floating)

@@ -79,7 +79,8 @@ class Source:
             graph = tf.compat.v1.get_default_graph()
             for variable in self.trace.variables:
                 graph.watch_variable(variable)
-            values, copies = {x.name: y for x, y in zip(takes, tensors, strict=True)}, {}
+            values = {x.name: y for x, y in zip(takes, tensors, strict=True)}
+            copies: dict[Any, Any] = {}
             for op in ops:
                 for name in self.functions(op):
                     graph._add_function_recursive(self.graph._get_function(name))
@@ -99,7 +100,7 @@ class Source:
 
 
 class Piece:
-    """Ops that TensorFlow runs. `takes` and `gives` name its tensors, and `cost` counts calls of single ops."""
+    """Ops for TensorFlow. `takes` and `gives` name its tensors, and `cost` counts single ops' calls."""
 
     def __init__(self, source: Source, ops: list[Any], gives: list[Any]) -> None:
         takes = source.inputs(ops)

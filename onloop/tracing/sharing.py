@@ -44,7 +44,7 @@ class _Resource:
 
     def read(self) -> np.ndarray:
         with _eagerly():
-            return np.asarray(tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype))
+            return np.asarray(tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype).numpy())
 
     def write(self, value: np.ndarray) -> None:
         with _eagerly():

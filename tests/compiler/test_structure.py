@@ -226,6 +226,54 @@ def test_loops_that_swap_nest_and_collect():
     check(step, normal(rng, 11), normal(rng, 11), normal(rng, 6, 11))
 
 
+def test_loops_whose_length_depends_on_data():
+    def shrink(x, w):
+        def body(n, x, rows):
+            inner = tf.while_loop(
+                lambda j, y: j < 2, lambda j, y: (j + 1, y * 0.9), (0, x), maximum_iterations=2
+            )
+            return n + 1, tf.tanh(inner[1] @ w) * 0.1 + x * 0.6, rows.write(n, x)
+
+        rows = tf.TensorArray("float32", 12, element_shape=x.shape).unstack(tf.zeros([12, *x.shape]))
+        n, x, rows = tf.while_loop(
+            lambda n, x, _: tf.reduce_max(x) > 1, body, (0, x, rows), maximum_iterations=12
+        )
+        return n, x, rows.stack()
+
+    rng = np.random.default_rng(0)
+    for scale in (0.01, 3, 300):  # no iteration, a few, and the most
+        check(with_gradients(shrink), normal(rng, 3, 5) * scale, normal(rng, 5, 5) / scale)
+
+
+def test_an_open_loop_without_a_bound_within_a_counted_one():
+    def collatz(n):
+        step = lambda n, count: (tf.where(n % 2 == 0, n // 2, 3 * n + 1), count + 1)  # noqa: E731
+        return tf.while_loop(lambda n, _: n != 1, step, (n, 0))[1]
+
+    lengths = onloop.function(lambda starts: tf.map_fn(collatz, starts))
+    assert lengths(np.int32([1, 6, 27])).tolist() == [0, 8, 111] and lengths.engine == "cpu"
+
+
+def test_an_endless_loop_that_the_program_skips_does_not_run():
+    def endless(x):
+        return tf.while_loop(lambda y: y > 0, lambda y: [y * 2], [x])[0]
+
+    def step(x):
+        in_a_loop = tf.while_loop(lambda y: y < 0, lambda y: [y + endless(x)], [x])[0]
+        return in_a_loop, tf.cond(x < 0, lambda: endless(x), lambda: x)
+
+    check(step, np.float32(1))
+
+
+def test_an_open_loop_stops_at_an_index_out_of_range():
+    follow = onloop.function(
+        lambda links: tf.while_loop(lambda i: i >= 0, lambda i: [tf.gather(links, i)], [0])
+    )
+    assert follow(np.int32([1, -1])) == [-1] and follow.engine == "cpu"
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        follow(np.int32([1, 5]))
+
+
 def test_empty_arrays():
     check(
         lambda x, e: [tf.concat([x, e], 0), tf.reduce_sum(e, 0), e * 2],

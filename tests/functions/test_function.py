@@ -79,13 +79,13 @@ def by_determinant(x):
     return tf.linalg.det(x[None, :1])
 
 
-def by_halves(x):
-    return tf.cast(tf.cast(x[0], "float16"), "float32")
+def by_looping(x):
+    return tf.while_loop(lambda i, _: i < 2, lambda i, _: (i + 1, by_determinant(x)), (0, 0.0))[1]
 
 
 @pytest.mark.parametrize(
     "inner",
-    [ops.min, by_determinant, by_halves, lambda x: x.numpy().min()],
+    [ops.min, by_determinant, by_looping, lambda x: x.numpy().min()],
     ids=["cpu", "mixed", "tensorflow", "eager"],
 )
 def test_an_update_that_is_not_finite_changes_nothing(inner):
@@ -127,9 +127,8 @@ def test_repeat_equals_a_loop_and_stops_at_a_bad_row():
     [
         (by_determinant, "MatrixDeterminant"),
         (lambda x: x[0] + tf.random.uniform([]) * 0, "RandomUniform"),
-        (by_halves, "float16"),
+        (by_looping, "MatrixDeterminant"),
         (lambda x: tf.reduce_sum(x[x < 1.5]), "data|op"),
-        (lambda x: tf.while_loop(lambda y: y > 1, lambda y: [y - 1], [x[1]])[0], "while"),
         (lambda x: x[0] if x[1] > 0 else x[1], "error while tracing"),
     ],
 )

@@ -15,7 +15,7 @@ import onloop
 # Each returns its argument, on the mixed engine and on the tensorflow engine.
 ELSEWHERE = [
     lambda x: tf.math.real(tf.signal.fft(tf.cast(x, "complex64"))),
-    lambda x: tf.cast(tf.cast(x, "float16"), "float32"),
+    lambda x: tf.map_fn(lambda y: tf.linalg.solve([[1.0]], y[None, None])[0, 0], x),
 ]
 
 

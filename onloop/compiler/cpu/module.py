@@ -45,7 +45,15 @@ def write_module(graph: Graph, planned: Planned, machine: Machine) -> str:
 
     def run(block: list[Step], alone: Value) -> None:
         for step in block:
-            if isinstance(step, Repeat):
+            if isinstance(step, Repeat) and step.going:
+                again = code.label()
+                # After a fault the values are wrong, and might never end the loop.
+                with code.when(
+                    pointer(step.going).load(BOOL) & scratch.offset(FAULTS, INT32).load(INT32).eq(0)
+                ):
+                    run(step.body, alone)
+                    code.jump(again)
+            elif isinstance(step, Repeat):
                 with code.loop(0, step.count) as counter:
                     pointer(step.counter).store(counter.cast("trunc", INT32))
                     run(step.body, alone)

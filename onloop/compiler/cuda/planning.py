@@ -102,6 +102,8 @@ def _check(graph: Graph, steps: list[Step]) -> None:
         raise Unsupported(f"over {MOST_VARIABLES:,} variables")
     if any(node.op == "remainder" and node.dtype.kind == "f" for node in graph.nodes()):
         raise Unsupported("the op remainder on floats, for which a GPU has no exact instruction")
+    if any(node.op == "loop" and node.attr[0].going is not None for node in graph.nodes()):
+        raise Unsupported("the op while, with a length that depends on data")
     sizes = [sum(node.nbytes for node in graph.parameters[: graph.arguments]) // UINT32.itemsize]
     for kernel, _ in each_kernel(steps):
         sizes += [math.prod(kernel.shape[: kernel.free]), math.prod(kernel.shape[kernel.free :])]
