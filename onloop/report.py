@@ -29,7 +29,6 @@ _STYLE: Any = {
     "grid.alpha": 0.25,
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
-    "axes.titley": 1.0,  # Placing a title by itself measures every tick again.
     "legend.frameon": False,
     "legend.fontsize": 9,
 }
