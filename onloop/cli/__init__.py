@@ -51,7 +51,8 @@ def _report(arguments: argparse.Namespace) -> None:
 def _supervise(arguments: argparse.Namespace) -> int:
     from onloop.workers import supervise_script
 
-    return supervise_script(arguments.script, arguments.args)
+    with mistakes():  # The script's own errors do not come here.
+        return supervise_script(arguments.script, arguments.args)
 
 
 _COMMANDS = {"train": _train, "eval": _eval, "report": _report, "supervise": _supervise}

@@ -44,6 +44,8 @@ def train(arguments: argparse.Namespace) -> None:
 @plain_warnings()
 def evaluate_saved(arguments: argparse.Namespace) -> None:
     directory = Path(arguments.dir).expanduser()
+    if not directory.is_dir():
+        raise UsageError(f"there is no directory {directory}")
     saved = checkpoint.read(directory)
     recipe = _recipe_to_evaluate(saved, directory, arguments)
     with contextlib.closing(recipe.make_env()) as env:

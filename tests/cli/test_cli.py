@@ -147,7 +147,7 @@ def test_eval_never_imports_from_the_directory_of_the_run(here, capsys):
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing_behind(line, message, here, capsys):
-    assert main(line.split()) != 0
+    assert main(line.split()) == 2
     out, err = capsys.readouterr()
     assert out == "" and err.startswith("onloop: error: ") and err.count("\n") == 1
     assert message in err and "--traceback" not in err
