@@ -2,6 +2,7 @@
 
 import collections
 import math
+import threading
 import time
 from typing import Any
 
@@ -13,27 +14,29 @@ from onloop.loop.timing import Histogram, Pacer, Timing
 
 RETURN = "episode_return"
 _RECENT_EPISODES = 20
-# Rows written at once. Under pacing few, so that no gap between two steps has much to do.
-_BATCH, _PACED_BATCH = 1024, 8
+# Rows written at once. Under pacing few, so that the writing is over before the next step is due.
+_BATCH, _PACED_BATCH = 1024, 32
 
 
 class Monitor:
-    """Call `open`, then `tend` between steps once `due`, then `close`. `add` works at any time."""
+    """Call `open`, then `tend` between steps once `due`, then `close`. `add` works at any time.
+
+    The loop appends each step's time to `durations`. `tend` may run on another thread while it goes on.
+    """
 
     def __init__(self, log: Log | None, watch: MemoryWatch, pacer: Pacer | None) -> None:
         self.log = log
-        self.recent = Histogram()
+        self.durations: list[float] = []
         self.due = math.inf
         self._watch, self._pacer = watch, pacer
-        self._earlier = Histogram()
+        self._recent, self._earlier = Histogram(), Histogram()
         self._bar: Bar | None = None
         self._latest: dict[str, float] = {}
         self._returns: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
         self._rows: list[tuple[int, float, dict[str, float]]] = []
-        self._hurried = pacer is not None and pacer.period < 0.02
+        self._lock = threading.RLock()  # over the log and the histograms
         self._began = self._flush_due = self._status_due = 0.0
         self._last_status = (0.0, 0, 0)
-        self._status: dict[str, float] | None = None
 
     def add(self, step: int, values: dict[str, Any]) -> None:
         """Takes the scalars that were logged during `step`."""
@@ -52,9 +55,8 @@ class Monitor:
         if len(rows) >= _BATCH:
             self.flush()
         rows.append((step, time.time(), values))
-        if self._hurried and len(rows) >= _PACED_BATCH:
-            self._flush_due = min(self._flush_due, time.perf_counter())
-            self.due = min(self.due, self._flush_due)
+        if self._pacer and len(rows) >= _PACED_BATCH:
+            self._flush_due = self.due = 0.0
 
     def add_now(self, step: int, values: dict[str, Any]) -> None:
         """Takes scalars while no loop runs to write them later."""
@@ -72,42 +74,51 @@ class Monitor:
         self.due = now
 
     def tend(self, step: int, now: float) -> None:
-        """Does the chores that are due; in a fast paced loop, only the one that has waited longest."""
-        while self.due <= now:
-            if self._status_due <= self.due:
-                self._tend_status(step, now)
-            elif self._bar and self._bar.due <= self.due:
-                self._bar.draw(step, *self._details())
-            elif self._flush_due <= self.due:
-                self.flush()
-                self._flush_due = now + 1
-            self.due = min(self._status_due, self._flush_due, self._bar.due if self._bar else math.inf)
-            if self._hurried:
-                break
+        """Does the chores that are due, when `step` steps are finished."""
+        self.digest()
+        if self._status_due <= now:
+            self._write_status(step, now)
+            # Often at first and then ever less, so that any run draws well and its log stays small.
+            self._status_due = now + min(max((now - self._began) / 50, 0.05), 30)
+        if self._bar and self._bar.due <= now:
+            self._bar.draw(step, *self._details())
+        if self._flush_due <= now:
+            self._flush_due = now + 1
+            self.flush(before=step)
+        self.due = min(self._status_due, self._flush_due, self._bar.due if self._bar else math.inf)
+
+    def digest(self) -> None:
+        """Counts the steps in `durations`, and removes them."""
+        with self._lock:
+            taken = self.durations.copy()
+            del self.durations[: len(taken)]
+            self._recent.extend(taken)
 
     def close(self, step: int, reason: str) -> None:
         bar, self._bar = self._bar, None
         if bar:
             bar.close(step, *self._details())
-        if status := self._status or self._measure(step, time.perf_counter()):
-            self.write("status", step, **status)
-        self._status = None
+        self.digest()
+        self._write_status(step, time.perf_counter())
         self.write("end", step, reason=reason, **vars(self.timing()))
         if self.log:
             self.log.close()
 
     def write(self, kind: str, step: int, **fields: Any) -> None:
         if self.log:
-            self.flush()
-            self.log.write(kind, step, **fields)
+            with self._lock:
+                self.flush(before=step)
+                self.log.write(kind, step, **fields)
 
-    def flush(self, to_disk: bool = False) -> None:
-        if self.log and self._rows:
-            rows = self._rows.copy()
+    def flush(self, to_disk: bool = False, before: float = math.inf) -> None:
+        """Writes the scalars of the steps below `before`. Those of the current one may still grow."""
+        with self._lock:
+            rows = [row for row in self._rows.copy() if row[0] < before]
             del self._rows[: len(rows)]
-            self.log.write_scalars(rows)
-        if self.log and to_disk:
-            self.log.sync()
+            if self.log and rows:
+                self.log.write_scalars(rows)
+            if self.log and to_disk:
+                self.log.sync()
 
     def forget(self, step: int) -> None:
         """Drops what a step that never finished has logged, since it will be done again."""
@@ -115,8 +126,10 @@ class Monitor:
 
     def timing(self) -> Timing:
         steps = Histogram()
-        steps.include(self._earlier)
-        steps.include(self.recent)
+        with self._lock:
+            self.digest()
+            steps.include(self._earlier)
+            steps.include(self._recent)
         p50, p99, p999 = steps.percentiles(0.5, 0.99, 0.999)
         pacer = self._pacer
         late, overhead = (
@@ -124,35 +137,26 @@ class Monitor:
         )
         return Timing(steps.count, p50, p99, p999, steps.worst, self._missed(), late, overhead)
 
-    def _measure(self, step: int, now: float) -> dict[str, float] | None:
-        """Returns the fields of a status record, for the steps since the last one."""
+    def _write_status(self, step: int, now: float) -> None:
+        """Writes a record of the steps since the last one."""
         then, before, missed = self._last_status
         if step == before:
-            return None
-        p50, p99 = self.recent.percentiles(0.5, 0.99)
+            return
+        p50, p99 = self._recent.percentiles(0.5, 0.99)
         status = {
             "steps_per_second": float(f"{(step - before) / (now - then):.6g}"),
             "memory": self._watch.used,
             "memory_limit": self._watch.limit,
             "p50": round(p50, 9),
             "p99": round(p99, 9),
-            "worst": round(self.recent.worst, 9),
+            "worst": round(self._recent.worst, 9),
             "missed": self._missed() - missed,
         }
         self._last_status = (now, step, self._missed())
-        self._earlier.include(self.recent)
-        self.recent.clear()
-        return status
-
-    def _tend_status(self, step: int, now: float) -> None:
-        """Measures on one call and writes on the next, since both would not fit in a short gap."""
-        if self._status is None and (status := self._measure(step, now)):
-            self._status = status
-            return
-        if self._status:
-            self.write("status", step, **self._status)
-        # Often at first and then ever less, so that a run of any length draws well and its log stays small.
-        self._status, self._status_due = None, now + min(max((now - self._began) / 50, 0.05), 30)
+        with self._lock:
+            self._earlier.include(self._recent)
+            self._recent.clear()
+        self.write("status", step, **status)
 
     def _missed(self) -> int:
         return self._pacer.missed if self._pacer else 0
@@ -161,7 +165,7 @@ class Monitor:
         details = [f"return {sum(self._returns) / len(self._returns):.4g}"] if self._returns else []
         if self._pacer:
             details.append(f"{self._missed():,} missed")
-        details += [f"{name} {value:.4g}" for name, value in self._latest.items() if name != RETURN]
+        details += [f"{name} {value:.4g}" for name, value in self._latest.copy().items() if name != RETURN]
         return details, format_size(self._watch.used)
 
 

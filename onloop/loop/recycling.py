@@ -12,6 +12,7 @@ from onloop.arguments import format_size, size
 # limit holds for a while, and readings are frequent only near it.
 _FASTEST_GROWTH = 10e9
 _INTERVALS = (0.002, 0.1)
+_FAR = 0.01  # seconds from the limit at that pace, beyond which another thread may do the reading
 _DEFAULT_SHARE = 0.9
 
 
@@ -71,13 +72,24 @@ class MemoryWatch:
         self.releasing = 0.0
         self._growth = 0
 
+    def glance(self, now: float) -> None:
+        """For another thread: puts the next reading off if the limit is far, and else asks for it at once."""
+        used = self.read()
+        if self._interval(used) > _FAR:
+            self._growth, self.used, self.due = 0, used, now + self._interval(used)
+        else:
+            self.due = 0.0
+
+    def _interval(self, used: int) -> float:
+        return min(max((self.limit - used) / _FASTEST_GROWTH, _INTERVALS[0]), _INTERVALS[1])
+
     def is_full(self, now: float, can_recycle: bool) -> bool:
         """Reads the memory. True if it is about to pass the limit and `release` does not help."""
         used = self.read()
         # Growth counts only once it repeats: a first step grows a lot, but just once.
         expected = max(min(self._growth, used - self.used), 0)
         self._growth, self.used = used - self.used, used
-        self.due = now + min(max((self.limit - used) / _FASTEST_GROWTH, _INTERVALS[0]), _INTERVALS[1])
+        self.due = now + self._interval(used)
         if used + expected <= self.limit:
             return False
         memory.release()

@@ -2,9 +2,12 @@
 
 import os
 import signal
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -38,6 +41,15 @@ def stop_program(number: int) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
+def _send_after(thread: int, generator: CodeType, number: int) -> None:
+    """Waits for the generator to close, since Python discards whatever is raised until then."""
+    while (top := sys._current_frames().get(thread)) and any(
+        frame.f_code is generator for frame, _ in traceback.walk_stack(top)
+    ):
+        time.sleep(0.002)
+    os.kill(os.getpid(), number)
+
+
 class HeldSignals:
     """Between `hold` and `release`, notes a stopping signal instead of acting on it."""
 
@@ -56,12 +68,11 @@ class HeldSignals:
         # Without the callback, nothing here keeps a finished loop and its locked directory alive.
         self._previous, self._on_signal = {}, None
 
-    def resend(self) -> None:
-        """Delivers a held signal to a program that has left the loop by `break` or an exception."""
+    def resend(self, loop: CodeType) -> None:
+        """Delivers a held signal to a program that has left the generator `loop` by `break` or an error."""
         number, self.pending = self.pending, None
         if number is not None:
-            # Python discards what is raised while it closes a generator, so this must come later.
-            threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+            threading.Thread(target=_send_after, args=(threading.get_ident(), loop, number)).start()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # Only Ctrl-C insists by repeating: schedulers send SIGTERM to a worker and to its supervisor.

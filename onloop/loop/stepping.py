@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import gc
 import math
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onloop.arguments import count, format_size, positive
+from onloop.background import Background
 from onloop.logs import Log, say
 from onloop.loop import recycling, saving, signals
 from onloop.loop.monitor import Monitor
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
 _STRIDE = 4096
 # How long another thread may keep the interpreter from a paced loop; Python's default is 5 ms.
 _SWITCH_SECONDS = 200e-6
-_CHORE_PATIENCE = 0.005
+# How overdue a paced loop lets a reading of the memory get, before it takes one itself.
+_PATIENCE = 0.02
 
 _running: "list[tuple[int, Steps]]" = []
 
@@ -107,7 +110,7 @@ class Steps:
         self._monitor = Monitor(Log(directory, start, tensorboard) if directory else None, watch, pacer)
         self._saver = None if manager is None else saving.Saver(manager, save_every, self._monitor.flush)
         self._signals = signals.HeldSignals()
-        self._durations: list[float] = []
+        self._chores = Background("onloop-chores")
         self._due = 0.0
         self._active = self._stopping = False
         if self._saver:
@@ -116,7 +119,6 @@ class Steps:
     @property
     def timing(self) -> Timing:
         """How long the steps have taken so far."""
-        self._digest()
         return self._monitor.timing()
 
     def log(self, /, **scalars: Any) -> None:
@@ -137,7 +139,7 @@ class Steps:
             if self._saver and self.step > self._saver.saved:
                 self._saver.save(self.step)
             return
-        clock, note = time.perf_counter, self._durations.append
+        clock, note = time.perf_counter, self._monitor.durations.append
         with self._session():
             while True:
                 stop = min(end, self.step + _STRIDE, self._saver.next_step(self.step) if self._saver else end)
@@ -163,20 +165,25 @@ class Steps:
         if self._interrupted():
             return False
         saver, watch, monitor = self._saver, self._watch, self._monitor
-        self._digest()
-        reading = now >= watch.due
+        reading = now >= watch.due + (_PATIENCE if self._pacer else 0)
         if reading and watch.is_full(now, can_recycle=bool(saver and recycling.link)):
             return self._out_of_memory()
         if saver:
             saver.tend(self.step, now)
-        # One job to a gap keeps a paced loop's gaps short, so a chore that can wait lets a reading go first.
-        if now >= monitor.due + (_CHORE_PATIENCE if reading else 0):
-            monitor.tend(self.step, now)
         if self._pacer:
+            # Another thread does the chores while this one waits, so a slow disk or terminal costs no step.
+            if (now >= watch.due or now >= monitor.due) and not self._chores.busy:
+                self._chores.submit(functools.partial(self._tend, self.step, now))
             self._pacer.wait(now, self._interrupted)
         else:
+            monitor.tend(self.step, now)
             self._due = min(watch.due, monitor.due, saver.due if saver else math.inf)
         return not self._interrupted()
+
+    def _tend(self, step: int, now: float) -> None:
+        if now >= self._watch.due:
+            self._watch.glance(now)
+        self._monitor.tend(step, now)
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[None]:
@@ -211,27 +218,27 @@ class Steps:
         if self._saver:
             self._saver.open(time.perf_counter())
         if self._pacer:
+            self._chores.submit(functools.partial(self._tend, self.step, time.perf_counter()))
+            self._chores.wait()  # Its thread is slow to start.
             self._pacer.begin(time.perf_counter())
 
     def _close(self, kind: type[BaseException] | None, *_: object) -> None:
         self._active = False
-        self._digest()
-        self._monitor.forget(self.step)
         abandoned = kind is GeneratorExit
-        try:
+        with contextlib.ExitStack() as stack:  # Each of these runs, last first, even if another raises.
+            stack.callback(self._monitor.close, self.step, self._reason(kind))
+            stack.callback(self._monitor.forget, self.step)
             if self._saver:
-                self._saver.wait()
-        finally:
-            if self._saver:
-                self._saver.leave(self.step)
-            self._monitor.close(self.step, self._reason(kind))
+                stack.callback(self._saver.leave, self.step)
+                stack.callback(self._saver.wait)
+            self._chores.wait()
         if self._pacer and self._progress:
             say(f"At {1 / self._pacer.period:g} Hz: {self.timing}.")
         if self._saver and (unsaved := self.step - self._saver.saved) > 0:
             advice = " Use the loop's stop() in place of break to save them." if abandoned else ""
             say(f"The loop was left in step {self.step:,}, with {unsaved:,} steps unsaved.{advice}")
         if abandoned:
-            self._signals.resend()
+            self._signals.resend(Steps.__iter__.__code__)
 
     def _reason(self, kind: type[BaseException] | None) -> str:
         if kind is None:
@@ -296,7 +303,3 @@ class Steps:
 
     def _wake(self) -> None:
         self._due = 0.0
-
-    def _digest(self) -> None:
-        self._monitor.recent.extend(self._durations)
-        self._durations.clear()

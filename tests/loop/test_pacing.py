@@ -1,10 +1,12 @@
 import signal
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import onloop
+from onloop import logs
 from onloop.loop import timing
 from onloop.loop.timing import Histogram, Pacer, format_seconds
 
@@ -46,6 +48,51 @@ def test_a_real_loop_never_runs_ahead_and_reports_its_stall(capsys):
     assert result.missed >= 1
     assert result.p50 < 0.1 <= result.worst
     assert "p99.9" in capsys.readouterr().err
+
+
+def test_a_stalled_log_holds_no_step_back_and_loses_nothing(tmp_path, monkeypatch):
+    stalled, released, append = threading.Event(), threading.Event(), logs.Log._append
+
+    def stall(log, text):
+        if '"scalars"' in text and not released.is_set():
+            stalled.set()
+            assert released.wait(20), "the loop waited for the log"
+        append(log, text)
+
+    monkeypatch.setattr(logs.Log, "_append", stall)
+    loop, beside = onloop.steps(None, hz=1000, directory=tmp_path, progress=False), 0
+    for step in loop:
+        loop.log(a=step)
+        loop.log(b=-step)
+        beside += stalled.is_set()
+        if beside == 100:
+            released.set()
+            loop.stop()
+    records = list(logs.read(tmp_path))
+    assert [r["values"] for r in records if r["kind"] == "scalars"] == [
+        {"a": i, "b": -i} for i in range(loop.step)
+    ]
+    assert records[-1]["steps"] == loop.step
+
+
+def test_an_error_in_writing_the_log_reaches_a_paced_loop(tmp_path, monkeypatch):
+    def full(log, rows):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(logs.Log, "write_scalars", full)
+    with pytest.raises(OSError, match="No space"):
+        for step in (loop := onloop.steps(20_000, hz=1000, directory=tmp_path, progress=False)):
+            loop.log(a=step)
+    assert loop.step < 20_000
+
+
+@pytest.mark.parametrize("hz", [40, 1000])
+def test_a_paced_loop_keeps_to_its_memory_limit(hz):
+    limit, leaked = onloop.memory.resident() + 300_000_000, []
+    with pytest.raises(MemoryError):
+        for _ in onloop.steps(100, memory_limit=limit, hz=hz, progress=False):
+            leaked.append(np.ones(10_000_000, np.uint8))
+    assert onloop.memory.resident() < limit + 30_000_000
 
 
 def test_a_signal_ends_a_long_wait():

@@ -12,7 +12,7 @@ import pytest
 
 import onloop
 from onloop import memory
-from onloop.loop import MemoryLimitError
+from onloop.loop import MemoryLimitError, signals
 
 
 class Counter:
@@ -140,7 +140,9 @@ def test_a_second_ctrl_c_is_immediate(manager, counter):
     assert (manager.step, counter.value) == (None, 0)
 
 
-def test_a_held_ctrl_c_survives_break(manager):
+def test_a_held_ctrl_c_survives_break_however_long_the_loop_takes_to_close(manager, monkeypatch):
+    restore = signals.restore
+    monkeypatch.setattr(signals, "restore", lambda previous: (time.sleep(0.1), restore(previous)))
     with pytest.raises(KeyboardInterrupt):
         for _ in onloop.steps(100, manager):
             signal.raise_signal(signal.SIGINT)
