@@ -29,6 +29,14 @@ def positive(name: str, value: Any) -> float:
     return float(number)
 
 
+def fraction(name: str, value: Any) -> float:
+    """Returns `value` as a float from 0 to 1."""
+    number = _number(name, value, "a number from 0 to 1")
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, but got {value!r}.")
+    return float(number)
+
+
 def size(name: str, value: Any) -> int:
     """Returns a number of bytes, from a number or from text.
 

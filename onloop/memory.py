@@ -178,8 +178,23 @@ def _live_variables_and_replays() -> tuple[list[Any], list[Any]]:
     variables = _family(keras.Variable.__mro__[1]) if keras else set()
     parts = _family(replay.Part) if replay else set()
     # An instance refers to its class, and this search is several times as fast as one written in Python.
-    found = gc.get_referrers(*variables, *parts) if variables or parts else []
+    with _thawed():
+        found = gc.get_referrers(*variables, *parts) if variables or parts else []
     return [x for x in found if type(x) in variables], [x for x in found if type(x) in parts]
+
+
+@contextlib.contextmanager
+def _thawed() -> Iterator[None]:
+    """Shows the collector the objects that a paced loop has frozen."""
+    is_frozen = gc.get_freeze_count() > 0
+    if is_frozen:
+        gc.collect()  # or the garbage since then would be frozen along with them
+        gc.unfreeze()
+    try:
+        yield
+    finally:
+        if is_frozen:
+            gc.freeze()
 
 
 def _family(base: type) -> set[type]:

@@ -13,10 +13,9 @@ from onloop.agents.networks import Builder, as_batch_of_one, as_inputs, output_s
 from onloop.agents.off_policy import Fixed, OffPolicyAgent, choose_optimizer
 from onloop.agents.scaling import RewardScale
 from onloop.agents.target import TargetNetwork
-from onloop.arguments import count
+from onloop.arguments import count, fraction
 from onloop.envs.spaces import index_reader
 from onloop.functions import function
-from onloop.replay.part import fraction
 from onloop.tracing.gradients import gradients
 from onloop.tracing.state import KerasState
 

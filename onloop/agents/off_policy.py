@@ -11,10 +11,9 @@ import numpy as np
 from gymnasium import Space
 
 from onloop.agents.experience import build_replay
-from onloop.arguments import count, flag, positive
+from onloop.arguments import count, flag, fraction, positive
 from onloop.background import Background
 from onloop.envs.spaces import blank, reader
-from onloop.replay.part import fraction
 from onloop.tracing.state import KerasState
 
 _NOTHING = (object(), None, False)

@@ -235,8 +235,11 @@ class Steps:
         if self._pacer and self._progress:
             say(f"At {1 / self._pacer.period:g} Hz: {self.timing}.")
         if self._saver and (unsaved := self.step - self._saver.saved) > 0:
-            advice = " Use the loop's stop() in place of break to save them." if abandoned else ""
-            say(f"The loop was left in step {self.step:,}, with {unsaved:,} steps unsaved.{advice}")
+            say(
+                f"The loop was left in step {self.step:,}, with {unsaved:,} steps unsaved. Looping again in "
+                "this process repeats that step, on top of what it had done; the manager's restore() "
+                "goes back to the last checkpoint."
+            )
         if abandoned:
             self._signals.resend(Steps.__iter__.__code__)
 
@@ -272,7 +275,7 @@ class Steps:
     def _obey(self, number: int) -> None:
         saved = f"; saved in {self._saver.manager.directory}" if self._saver else ""
         with contextlib.suppress(OSError):  # After SIGHUP there is no terminal to tell.
-            say(f"Stopped by {signal.Signals(number).name} after {self.step:,} steps{saved}.")
+            say(f"Stopped by {signal.Signals(number).name} at step {self.step:,}{saved}.")
         self._signals.release()
         signals.stop_program(number)
 

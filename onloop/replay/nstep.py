@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from onloop.arguments import count
+from onloop.arguments import count, fraction
 from onloop.replay import nests, unrolled
 from onloop.replay.layout import Layout
-from onloop.replay.part import Part, Wrapper, fraction, require_state, stream_key
+from onloop.replay.part import Part, Wrapper, require_state, stream_key
 
 MAX_STEPS = 10_000
 

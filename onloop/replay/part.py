@@ -2,7 +2,6 @@
 
 import abc
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -152,13 +151,6 @@ def sample_shape(n: Any) -> tuple[int, ...]:
 
 def empty_error() -> ValueError:
     return ValueError("Cannot sample from an empty replay. Add a row first, or check len(replay).")
-
-
-def fraction(name: str, value: Any) -> float:
-    """Returns `value` as a float from 0 to 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, but got {value!r}.")
-    return float(value)
 
 
 def stream_key(stream: Any) -> int | str:

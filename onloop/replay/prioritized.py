@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from onloop.arguments import positive
+from onloop.arguments import fraction, positive
 from onloop.replay import column
 from onloop.replay.draws import Draws
-from onloop.replay.part import Batch, Part, Wrapper, empty_error, fraction, require_state, sample_shape
+from onloop.replay.part import Batch, Part, Wrapper, empty_error, require_state, sample_shape
 from onloop.replay.sums import SumTree
 
 _NO_SLOTS = np.empty(0, np.intp)

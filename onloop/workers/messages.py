@@ -122,7 +122,7 @@ def pack(value: Any, what: str = "This value", *, plain_tensors: bool = False) -
             "checkpoint managers belong inside the function that runs in the worker; pass and return "
             "plain data."
         ) from error
-    return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    return [memoryview(file.getvalue()), *(buffer.raw() for buffer in buffers)]
 
 
 def unpack(frames: Frames) -> Any:

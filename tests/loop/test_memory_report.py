@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
@@ -97,3 +98,10 @@ blocks = blocks[::100] + blocks[-1:]
 print(memory.report().kept - before)
 """
     assert int(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(49.5e6, rel=0.1)
+
+
+def test_a_report_inside_a_paced_loop_sees_what_is_older_than_the_loop():
+    replay = onloop.Replay(1000)
+    replay.extend(x=np.ones((1000, 500)))
+    for _ in onloop.steps(2, hz=1000, progress=False):
+        assert onloop.memory.report().replay >= replay.nbytes
