@@ -18,6 +18,10 @@ class Stage(NamedTuple):
     takes: list[Node]
     gives: list[Node]
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.gives and not self.graph.updates
+
 
 def cut(graph: Graph, wanted: Sequence[Sequence[Node]]) -> list[Stage]:
     """One stage for each list of nodes. Each has all of the variables, and the last makes the updates."""

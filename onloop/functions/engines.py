@@ -124,7 +124,8 @@ def choose(
         with contextlib.suppress(Indivisible):
             partition = Partition(export.trace, export.refusal, export.runs_under_xla)
             if len(partition.graph.nodes()) <= MOST_NODES:
-                return MixedEngine(partition, export.trace.specs, options.background), reason
+                device = "cpu" if has_gpu() else "auto"  # naming a device costs each call some time
+                return MixedEngine(partition, export.trace.specs, device, options.background), reason
     return _in_tensorflow(export, plain, options.device, on_gpu), reason
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from onloop.compiler import stages
 from onloop.compiler.cpu.program import Plan, Program
 from onloop.compiler.faults import OutOfRange
 from onloop.compiler.variables import turn
-from onloop.tracing.engines import PythonEngine, answer_of
+from onloop.tracing.engines import PythonEngine, answer_of, placed
 from onloop.tracing.partition import Partition
 from onloop.tracing.trace import Spec
 
@@ -22,7 +23,7 @@ class MixedEngine(PythonEngine):
 
     name = "cpu+tensorflow"
 
-    def __init__(self, partition: Partition, specs: Sequence[Spec], background: bool) -> None:
+    def __init__(self, partition: Partition, specs: Sequence[Spec], device: str, background: bool) -> None:
         super().__init__(specs)
         graph, self.records = partition.graph, partition.records
         self.arguments, self.results = partition.arguments, partition.results
@@ -31,11 +32,16 @@ class MixedEngine(PythonEngine):
         needs = [*(piece.takes for piece in partition.pieces), self.results]
         wanted = [[name for name in dict.fromkeys(takes) if name in nodes] for takes in needs]
         self.steps: list[tuple[Callable[..., Sequence[Any]], list[Any], list[Any]]] = []
-        kernels = 0
-        for i, stage in enumerate(stages.cut(graph, [[nodes[name] for name in part] for part in wanted])):
-            if stage.gives or stage.graph.updates:
+        cut = stages.cut(graph, [[nodes[name] for name in part] for part in wanted])
+        # Several programs must all see the same weights. A single one looks after that itself.
+        self.takes_turn = sum(not stage.is_empty for stage in cut) > 1
+        self.device, kernels = device, 0
+        for i, stage in enumerate(cut):
+            if not stage.is_empty:
                 plan = Plan(stage.graph, background=background, read_only=not graph.updates)
-                run = functools.partial(_run, Program(plan, self.records), len(stage.gives) == 1)
+                run = functools.partial(
+                    _run, Program(plan, self.records), self.takes_turn, len(stage.gives) == 1
+                )
                 gives = [*wanted[i], *stage.gives[len(wanted[i]) :]]
                 self.steps.append((run, [names.get(x, x) for x in stage.takes], gives))
                 kernels += plan.kernels
@@ -44,15 +50,15 @@ class MixedEngine(PythonEngine):
 
     def run(self, arguments: Sequence[np.ndarray]) -> Any:
         values: dict[Any, Any] = dict(zip(self.arguments, arguments, strict=True))
-        with turn(writes=[self, *self.records]):
+        with turn(writes=[self, *self.records]) if self.takes_turn else nullcontext(), placed(self.device):
             for call, takes, gives in self.steps:
                 values.update(zip(gives, call(*[values[key] for key in takes]), strict=True))
         return answer_of([values[name] for name in self.results])
 
 
-def _run(program: Program, is_single: bool, *values: Any) -> Sequence[np.ndarray]:
+def _run(program: Program, in_turn: bool, is_single: bool, *values: Any) -> Sequence[np.ndarray]:
     arguments = [x if type(x) is np.ndarray else np.asarray(x.numpy()) for x in values]
-    answer = program.in_turn(*arguments)
+    answer = program.in_turn(*arguments) if in_turn else program.fast(*arguments)
     if answer is None:
         if [x.shape for x in arguments] != program.shapes:
             raise OutOfRange  # an op's result lacks the shape that the trace gave it

@@ -27,7 +27,7 @@ def answer_of(values: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _placed(device: str) -> Any:
+def placed(device: str) -> Any:
     return contextlib.nullcontext() if device == "auto" else tf.device(f"/{device.upper()}:0")
 
 
@@ -95,7 +95,7 @@ class GraphEngine(PythonEngine):
         self.call, self.captured = sharing.caller(self.main), list(self.main.captured_inputs)
 
     def run(self, arguments: Sequence[np.ndarray]) -> Any:
-        with turn(writes=self.trace.records), _placed(self.device):
+        with turn(writes=self.trace.records), placed(self.device):
             for record in self.trace.records:
                 record.fetch(OWNER)
             tensors = [sharing.eager_tensor(x) for x in arguments] + self.captured
@@ -132,7 +132,7 @@ class EagerEngine(PythonEngine):
                 )
                 variables.append(variable)
 
-        with self._lock, _placed(self.device), _undone_on_error(variables, before):
+        with self._lock, placed(self.device), _undone_on_error(variables, before):
             with sharing.touches(keep):
                 results = self.fn(*map(tf.constant, arguments))
             _require_finite(variables, before)

@@ -17,7 +17,7 @@ from onloop.tracing.pieces import COPY, PYTHON_OPS, Piece, Source
 from onloop.tracing.trace import LOST_UNDER_XLA, Spec, Trace
 
 MOST_REFUSALS = 12  # each costs an export
-MOST_COST = 24  # of TensorFlow's pieces, beyond which one call of the whole step would be quicker
+MOST_COST = 12  # of TensorFlow's pieces, beyond which one call of the whole step would be quicker
 _LOOPS = ("While", "StatelessWhile")
 
 

@@ -15,7 +15,7 @@ from onloop.tracing.trace import FlatFunction, Trace
 
 PYTHON_OPS = frozenset(["PyFunc", "PyFuncStateless", "EagerPyFunc"])
 COPY = "onloop_copy/"
-_CALL_COST = 5  # a function's call hops to another thread and back, which takes as long as this many ops
+_CALL_COST = 2  # a function's call hops to another thread and back, which takes as long as this many ops
 _NOT_COPIED = ("_class", "_output_shapes")  # these speak of the graph around an op
 
 

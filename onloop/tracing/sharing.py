@@ -19,7 +19,7 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager import context
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
-from tensorflow.python.framework.constant_op import convert_to_eager_tensor
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
 from onloop.compiler.graph import ordered
@@ -48,7 +48,7 @@ class _Resource:
 
     def write(self, value: np.ndarray) -> None:
         with _eagerly():
-            tf.raw_ops.AssignVariableOp(resource=self.handle, value=eager_tensor(np.array(value)))
+            tf.raw_ops.AssignVariableOp(resource=self.handle, value=eager_tensor(value))
 
 
 def _eagerly() -> Any:
@@ -56,8 +56,8 @@ def _eagerly() -> Any:
 
 
 def eager_tensor(value: np.ndarray) -> Any:
-    """`tf.constant`, less its layers of dispatch. The tensor may share the array's memory."""
-    return convert_to_eager_tensor(value, context.context())
+    """A copy on the host. `tf.constant` takes ten times as long, as it runs an op to place the tensor."""
+    return EagerTensor(value.copy(), None, None)
 
 
 def handle_of(variable: Any) -> Any:

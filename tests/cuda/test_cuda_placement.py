@@ -100,9 +100,9 @@ from onloop.tracing import engines as running
 def no_bindings():
     raise ImportError
 
-real_device, real_answer, places = tf.device, running._answer, []
+real_device, real_answer, places = tf.device, running.answer_of, []
 tf.device = lambda name: real_device(name.replace("GPU:0", "CPU:1"))
-running._answer = lambda tensors: places.append(tensors[0].device[-5:]) or real_answer(tensors)
+running.answer_of = lambda tensors: places.append(tensors[0].device[-5:]) or real_answer(tensors)
 engines.has_gpu, engines.TENSORFLOW_GPU, driver.bindings = lambda: True, "CPU:1", no_bindings
 
 seen = {"growth": os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")}
@@ -110,8 +110,9 @@ for device in ("gpu", "cpu"):
     for home in ("GPU:0", "CPU:0"):
         with tf.device("/" + home):
             v = tf.Variable([3.0, 1.0])
-        # The compiler refuses half precision, so this is TensorFlow's on either device.
-        step = onloop.function(lambda x: tf.cast(v.assign_add(x), tf.float16), device=device)
+        # The compiler lacks an op inside a loop, so this is TensorFlow's on either device.
+        solve = lambda y: tf.linalg.solve([[1.0]], y[None, None])[0, 0]
+        step = onloop.function(lambda x: tf.map_fn(solve, v.assign_add(x)), device=device)
         result = step(np.ones(2, np.float32)).tolist()
         assert result == v.numpy().tolist() == [4, 2]
         seen[f"{device}, variable on {home}"] = [places[-1], "with XLA" in step.explain()]
