@@ -31,7 +31,6 @@ def sorting(width: int) -> keras.Model:
     return models.chain((width,), *models.relus(width, width), layers.Dense(10, activation="sparsemax"))
 
 
-# The compiler lacks an op of each of the rest.
 def hashing(width: int) -> keras.Model:
     source = keras.Input((8,), dtype="int32")
     x = layers.Flatten()(layers.Embedding(100, width // 8)(layers.Hashing(100)(source)))
@@ -60,6 +59,34 @@ def iterating(width: int) -> keras.Model:
     return models.chain((width,), *models.relus(width, width), layers.Lambda(shrunk), layers.Dense(10))
 
 
+class Settling(keras.Layer):
+    """Applies its weights until the state is small. With no bound on that, XLA refuses the gradient."""
+
+    def build(self, shape):
+        self.inner = layers.Dense(shape[-1], activation="tanh", use_bias=False)
+        self.inner.build(shape)
+
+    def call(self, x):
+        return ops.while_loop(lambda y: ops.max(y) > 0.5, lambda y: (y / 3 + self.inner(y) / 9,), (x,))[0]
+
+
+def settling(width: int) -> keras.Model:
+    return models.chain((width,), *models.relus(width), Settling(), layers.Dense(10))
+
+
+def filtering(width: int) -> keras.Model:
+    """An op that the compiler lacks, inside a loop."""
+
+    def scan(x):
+        def step(i, state):
+            return i + 1, ops.solve(ops.tanh(x[:, i]) + 5 * ops.eye(4), state)
+
+        return ops.reshape(ops.while_loop(lambda i, _: i < 4, step, (0, x[:, 0]), 4)[1], (-1, 16))
+
+    stack = layers.Dense(64), layers.Reshape((4, 4, 4)), layers.Lambda(scan, output_shape=(16,))
+    return models.chain((width,), *models.relus(width), *stack)
+
+
 # Each model, with the batch sizes at which it runs.
 CASES = {
     "dense16": (partial(dense, 16), [1, 4096]),
@@ -75,10 +102,11 @@ CASES = {
     "attention256": (partial(attention, 256, 128), [1, 8]),
     **{
         f"{build.__name__}{width}": (partial(build, width), sizes)
-        for build in (sorting, hashing, spectrum, solving, halves, iterating)
+        for build in (sorting, hashing, spectrum, solving, halves, iterating, settling, filtering)
         for width, sizes in ((16, [1]), (1024, [1, 256]))
     },
 }
+XLA_REFUSES = {(hashing, "predict"), (hashing, "update"), (settling, "update")}  # both peers go without
 STEPS = {
     "predict": (contest.predict, peers.tensorflow_predict),
     "update": (contest.update, peers.tensorflow_update),
@@ -96,7 +124,7 @@ def main() -> None:
             build, sizes = CASES[name]
             rivals = {
                 "tf.function": ("tensorflow", partial(peer, xla=False)),
-                "with XLA": ("tensorflow", partial(peer, xla=build.func is not hashing)),  # it has no text
+                "with XLA": ("tensorflow", partial(peer, xla=(build.func, step) not in XLA_REFUSES)),
             }
             for size in sizes:
                 result = run(build, size, {} if options.no_peers else rivals)

@@ -25,7 +25,8 @@ class MixedEngine(PythonEngine):
 
     def __init__(self, partition: Partition, specs: Sequence[Spec], device: str, background: bool) -> None:
         super().__init__(specs)
-        graph, self.records = partition.graph, partition.records
+        graph, shared = partition.graph, [record for piece in partition.pieces for record in piece.records]
+        self.records = [*partition.records, *shared]
         self.arguments, self.results = partition.arguments, partition.results
         nodes = dict(zip(partition.gives, graph.results, strict=True))
         names: dict[Any, Any] = dict(zip(graph.parameters, partition.takes, strict=False))
@@ -33,14 +34,14 @@ class MixedEngine(PythonEngine):
         wanted = [[name for name in dict.fromkeys(takes) if name in nodes] for takes in needs]
         self.steps: list[tuple[Callable[..., Sequence[Any]], list[Any], list[Any]]] = []
         cut = stages.cut(graph, [[nodes[name] for name in part] for part in wanted])
-        # Several programs must all see the same weights. A single one looks after that itself.
-        self.takes_turn = sum(not stage.is_empty for stage in cut) > 1
+        # All parts must see the same weights. A program that alone reads them looks after that itself.
+        self.takes_turn = bool(shared) or sum(not stage.is_empty for stage in cut) > 1
         self.device, kernels = device, 0
         for i, stage in enumerate(cut):
             if not stage.is_empty:
                 plan = Plan(stage.graph, background=background, read_only=not graph.updates)
                 run = functools.partial(
-                    _run, Program(plan, self.records), self.takes_turn, len(stage.gives) == 1
+                    _run, Program(plan, partition.records), self.takes_turn, len(stage.gives) == 1
                 )
                 gives = [*wanted[i], *stage.gives[len(wanted[i]) :]]
                 self.steps.append((run, [names.get(x, x) for x in stage.takes], gives))

@@ -1,11 +1,12 @@
 """Divides a trace's ops between the compiler and TensorFlow, which gets the fewest that it can.
 
-Only tensors of numbers with a fixed shape pass from one to the other. Variables stay with the compiler, so
-an update still lands whole or not at all.
+Only tensors of numbers with a fixed shape pass from one to the other. Only the compiler's part writes
+variables, so an update still lands whole or not at all.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ from onloop.tracing.trace import LOST_UNDER_XLA, Spec, Trace
 
 MOST_REFUSALS = 12  # each costs an export
 MOST_COST = 12  # of TensorFlow's pieces, beyond which one call of the whole step would be quicker
+_FEW_WEIGHTS = 1 << 15
 _LOOPS = ("While", "StatelessWhile")
 
 
@@ -35,7 +37,9 @@ class Partition:
     def __init__(self, trace: Trace, refusal: Unsupported, runs_under_xla: bool) -> None:
         self.source = source = Source(trace)
         self.arguments, self.results = [x.name for x in source.arguments], [x.name for x in source.results]
-        self.runs_under_xla = runs_under_xla
+        # XLA's loops beat TensorFlow's own, which decides the matter while the rest of the step is small.
+        is_small = sum(math.prod(record.shape) for record in trace.records) < _FEW_WEIGHTS
+        self.keeps_loops = runs_under_xla and is_small
         self.foreign: set[Any] = set()
         self.give_away(op for op in source.ops if self.is_plainly_foreign(op))
         for _ in range(MOST_REFUSALS):
@@ -48,6 +52,8 @@ class Partition:
                 if not self.origin(refusal):
                     raise Indivisible from None
         else:
+            raise Indivisible
+        if self.reads_a_new_value():
             raise Indivisible
         self.pieces = [Piece(source, ops, self.needed_from(ops)) for ops in self.calls()]
         if sum(piece.cost for piece in self.pieces) > MOST_COST:
@@ -75,14 +81,22 @@ class Partition:
             op = pending.pop()
             if op in self.foreign or op not in self.source.ops:
                 continue
-            is_faster_whole = self.runs_under_xla and op.type in _LOOPS  # XLA's loops beat TensorFlow's own
-            if is_faster_whole or any(map(self.source.is_variable, op.inputs)):
+            if (self.keeps_loops and op.type in _LOOPS) or self.source.writes(op):
                 raise Indivisible
             self.foreign.add(op)
             pending += [x.op for x in op.inputs if not _is_numeric(x)]
             for x in op.outputs:
                 if not (_is_numeric(x) and x.shape.is_fully_defined()):
                     pending += x.consumers()
+
+    def reads_a_new_value(self) -> bool:
+        """TensorFlow's copy of a variable stays as it was until the step has ended."""
+        written: set[str] = set()
+        for op in self.source.ops:
+            if op in self.foreign and not written.isdisjoint(x.name for x in op.inputs):
+                return True
+            written.update(x.name for x in self.source.writes(op))
+        return False
 
     def needed_from(self, ops: list[Any]) -> list[Any]:
         """The tensors that `ops` make for others."""

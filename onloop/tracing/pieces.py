@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 
 from onloop.compiler.graph import ordered
+from onloop.compiler.variables import OWNER, Record
 from onloop.tracing import sharing
 from onloop.tracing.trace import FlatFunction, Trace
 
@@ -27,7 +29,7 @@ class Source:
         inputs, self.results = trace.concrete.inputs, trace.concrete.outputs
         self.arguments = inputs[: len(trace.specs)]
         self.captures = {x.name: y for x, y in zip(inputs[len(trace.specs) :], trace.captured, strict=True)}
-        self.handles = {id(sharing.handle_of(variable)) for variable in trace.variables}
+        self.records = {id(sharing.handle_of(v)): sharing.record_of(v) for v in trace.variables}
         self.library = {f.signature.name: f for f in self.graph.as_graph_def().library.function}
         self.constants = dict(self.captures)
         roots = [*(x.op for x in self.results), *self.graph.control_outputs]
@@ -49,7 +51,17 @@ class Source:
         return self.captures[x.name] if x.name in self.captures else tf.constant(self.constant(x), x.dtype)
 
     def is_variable(self, x: Any) -> bool:
-        return x.dtype == tf.resource and id(self.captures.get(x.name)) in self.handles | {id(None)}
+        """A handle that an op hands on may be one too."""
+        return x.dtype == tf.resource and (x.name not in self.captures or self.record(x) is not None)
+
+    def record(self, x: Any) -> Record | None:
+        return self.records.get(id(self.captures.get(x.name)))
+
+    def writes(self, op: Any) -> list[Any]:
+        """The handles of the variables that the op may change."""
+        if not any(map(self.is_variable, op.inputs)):
+            return []
+        return [x for x in get_read_write_resource_inputs(op)[1] if self.is_variable(x)]
 
     def functions(self, op: Any) -> list[str]:
         """The names of those that the op calls, however deep."""
@@ -105,6 +117,7 @@ class Piece:
     def __init__(self, source: Source, ops: list[Any], gives: list[Any]) -> None:
         takes = source.inputs(ops)
         self.takes, self.gives, self.size = [x.name for x in takes], [x.name for x in gives], len(ops)
+        self.records = {record for op in ops for x in op.inputs if (record := source.record(x))}
         self.steps: list[tuple[Callable[[list[Any]], Sequence[Any]], list[str], list[str]]]
         # Python code has to run on this thread, which has the turn on the variables that it may read.
         if len(ops) <= _CALL_COST or any(op.type in PYTHON_OPS for op in ops):
@@ -122,7 +135,9 @@ class Piece:
             self.steps = [(sharing.caller(concrete), [*self.takes, *self.constants], self.gives)]
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        """Takes arrays or tensors, and returns tensors."""
+        """Takes arrays or tensors, and returns tensors. The caller has the turn on `records`."""
+        for record in self.records:
+            record.fetch(OWNER)
         values = self.constants.copy()
         for name, x in zip(self.takes, arguments, strict=True):
             values[name] = sharing.eager_tensor(x) if type(x) is np.ndarray else x

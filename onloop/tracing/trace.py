@@ -20,7 +20,7 @@ from tensorflow.python.ops.resource_variable_ops import default_variable_creator
 
 from onloop.compiler.graph import Graph, Unsupported
 from onloop.compiler.hlo import import_module
-from onloop.tracing import sharing
+from onloop.tracing import bounds, sharing
 
 if keras.config.backend() != "tensorflow":
     raise ImportError(
@@ -91,7 +91,7 @@ class Trace:
         self.specs, self.xla = list(specs), xla
 
         def traced(*args: Any) -> list[Any]:
-            with tf.variable_creator_scope(_create_outside):
+            with tf.variable_creator_scope(_create_outside), bounds.bounding(xla):
                 return fn(*args)
 
         for _ in range(3):

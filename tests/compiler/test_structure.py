@@ -226,6 +226,25 @@ def test_loops_that_swap_nest_and_collect():
     check(step, normal(rng, 11), normal(rng, 11), normal(rng, 6, 11))
 
 
+def test_counting_loops_need_no_stated_bound():
+    def step(xs, w):
+        def mix(state, x):
+            return (tf.tanh(state @ w + x),) * 2
+
+        def stepping(test, start, by):
+            return tf.while_loop(test, lambda i, y: (i + by, mix(y, xs[1])[0]), (start, xs[0]))[1]
+
+        return [
+            *(keras.ops.scan(mix, xs[0], xs, reverse=reverse) for reverse in (False, True)),
+            keras.ops.fori_loop(1, 4, lambda i, y: mix(y, xs[i])[0], xs[0]),
+            stepping(lambda i, _: i <= 7, 1, 3),
+            stepping(lambda i, _: i > 0, 5, -2),
+        ]
+
+    rng = np.random.default_rng(0)
+    check(with_gradients(step), normal(rng, 5, 2, 3), normal(rng, 3, 3))
+
+
 def test_loops_whose_length_depends_on_data():
     def shrink(x, w):
         def body(n, x, rows):

@@ -69,6 +69,29 @@ def test_updates_match_tensorflow(inner):
     assert step.engine == "cpu+tensorflow" and not step.last.reruns, step.explain()
 
 
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_a_loop_that_xla_refuses_reads_live_variables(writes_first):
+    def trainer():
+        w = tf.Variable(np.random.default_rng(0).normal(size=(3, 3)).astype("float32"))
+
+        def step(x):
+            if writes_first:
+                w.assign(w * 0.9)
+            with tf.GradientTape() as tape:
+                (y,) = tf.while_loop(
+                    lambda y: tf.norm(y) > 1, lambda y: [0.5 * y + 0.1 * tf.tanh(y @ w)], [x]
+                )
+                loss = tf.reduce_sum(y)
+            return w.assign_sub(tape.gradient(loss, w))
+
+        return step
+
+    step, reference = onloop.function(trainer()), trainer()
+    for x in np.random.default_rng(1).normal(size=(5, 2, 3)).astype("float32") * 4:
+        np.testing.assert_allclose(step(x), reference(tf.constant(x)).numpy(), rtol=1e-4)
+    assert step.engine == ("tensorflow" if writes_first else "cpu+tensorflow")
+
+
 def test_effects_happen_once_and_in_order():
     total, calls = tf.Variable(0.0), []
 
