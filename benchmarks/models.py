@@ -1,5 +1,6 @@
 """The models that the benchmarks run, and their data. They build on any Keras backend."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import keras
@@ -151,12 +152,13 @@ def bigru() -> keras.Model:
 
 
 def mixer() -> keras.Model:
+    gelu = functools.partial(keras.activations.gelu, approximate=True)  # tf2onnx lacks the exact one
     source = keras.Input((16, 10))
     x = layers.Dense(32)(source)
     for _ in range(2):
-        across = layers.Dense(16, activation="gelu")(layers.Permute((2, 1))(layers.LayerNormalization()(x)))
+        across = layers.Dense(16, activation=gelu)(layers.Permute((2, 1))(layers.LayerNormalization()(x)))
         x = x + layers.Permute((2, 1))(across)
-        x = x + layers.Dense(32)(layers.Dense(64, activation="gelu")(layers.LayerNormalization()(x)))
+        x = x + layers.Dense(32)(layers.Dense(64, activation=gelu)(layers.LayerNormalization()(x)))
     return keras.Model(source, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
 
 
@@ -224,6 +226,7 @@ def multiply_adds(model: keras.Model) -> list[int]:
     for layer in model.layers:
         kernels = sum(int(np.prod(weight.shape)) for weight in layer.weights if "kernel" in weight.name)
         if kernels:
-            positions = (layer.input if isinstance(layer, layers.RNN) else layer.output).shape[1:-1]
+            by_input = isinstance(layer, layers.RNN | layers.Bidirectional | layers.Conv2DTranspose)
+            positions = (layer.input if by_input else layer.output).shape[1:-1]
             counts.append(kernels * int(np.prod(positions)))
     return counts
