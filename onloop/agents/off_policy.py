@@ -150,7 +150,15 @@ class OffPolicyAgent(abc.ABC):
         generators = self._get_generators()
         self._learn.prepare(*self._learning_arguments(batch))
         self._set_generators(generators)
-        self._act.prepare(*self._acting_arguments(blank(self.observation_space)))
+        observation = blank(self.observation_space)
+        self._act.prepare(*self._acting_arguments(observation))
+        # A replay generates code for its first row. Another like it then finds that ready.
+        spare = build_replay(
+            self.observation_space, self.action_space, 1, 1, 1.0, False, np.random.SeedSequence(0)
+        )
+        spare.add(observation, blank(self.action_space), 0.0, observation, False, False)
+        if self._thread is not None and not self._thread.busy:
+            self._thread.submit(lambda: None)  # Starts the thread.
 
     def wait(self) -> None:
         """Returns when the updates in the background are done, or raises their error."""

@@ -14,6 +14,7 @@ from onloop.checkpoint.streams import PIECE_BYTES, Stream, as_bytes, streams_wan
 
 # Below this, asking the system how much is free would cost more than the allocation.
 _ALWAYS_FITS = 1 << 20
+_USUAL_BATCH, _LARGEST_KEPT = 1024, 30 << 20
 
 
 def require_memory(nbytes: int, what: str, freed: int = 0) -> None:
@@ -27,6 +28,14 @@ def require_memory(nbytes: int, what: str, freed: int = 0) -> None:
             f"{what} needs {format_size(nbytes)}, but {format_size(available)} of memory is available. "
             "Lower the capacity, pin smaller dtypes, or keep images in Frames."
         )
+
+
+def keep_batches_in_heap(row_bytes: int) -> None:
+    """Without this, each batch of large rows is fresh pages from the system, which take ten times as long.
+
+    glibc keeps free memory for reuse up to twice the largest block that it has seen freed.
+    """
+    np.empty(min(_USUAL_BATCH * row_bytes, _LARGEST_KEPT), np.uint8)
 
 
 def load(rows: Any, capacity: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a row holds: its fields, their shapes, and dtypes that never lose a value."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,6 +63,10 @@ class Layout:
 
     def of_field(self, name: str) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.path[0] == name]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {leaf.label: leaf.shape for leaf in self.leaves}

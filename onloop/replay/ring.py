@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -204,7 +203,7 @@ class Replay(Part):
         return columns
 
     def _row_bytes(self, layout: Layout) -> int:
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in layout.leaves)
+        return layout.row_bytes
 
     def _used_bytes(self) -> int:
         return self.nbytes * len(self) // self.capacity

@@ -4,13 +4,15 @@ The source holds only names made here. Users' keys and shapes enter it as variab
 """
 
 import collections
+import functools
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from onloop.checkpoint.streams import as_bytes
-from onloop.replay.column import Ring
+from onloop.replay.column import Ring, keep_batches_in_heap
 from onloop.replay.layout import Layout, Leaf
 
 # Up to this size, copying a row twice as bytes is quicker than NumPy's assignment.
@@ -99,6 +101,7 @@ def comparer(layout: Layout, field: str) -> Callable[[Any, Any], bool | None]:
 
 def reader(layout: Layout, columns: list[np.ndarray]) -> Callable[[np.ndarray], dict[str, Any]]:
     """Returns `read(slots)`, which copies those rows into a nest like the layout's."""
+    keep_batches_in_heap(layout.row_bytes)
     source = _Source()
     takes = iter([f"{source.name(column.take)}(slots, 0)" for column in columns])
     # `take` waits for each long row's page in turn. Reading one byte of each first finds them all at once.
@@ -186,6 +189,11 @@ def _holds(leaf: Leaf, dtype: np.dtype, rounding: bool = True) -> bool:
     return np.can_cast(dtype, leaf.dtype, "safe")
 
 
+@functools.lru_cache(maxsize=64)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<unrolled>", "exec")
+
+
 class _Source:
     """The variables of a function that is being written."""
 
@@ -225,5 +233,5 @@ class _Source:
     def define(self, signature: str, body: list[str]) -> Any:
         # Defined apart from its globals, the function is in no cycle, so dropping it frees the columns.
         defined: dict[str, Any] = {}
-        exec("\n    ".join([f"def {signature}:", *body]), self.scope, defined)
+        exec(_compiled("\n    ".join([f"def {signature}:", *body])), self.scope, defined)
         return defined.popitem()[1]
