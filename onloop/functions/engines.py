@@ -16,7 +16,7 @@ from onloop.compiler.cuda import program as cuda_program
 from onloop.compiler.graph import Graph, Unsupported
 from onloop.functions.mixed import MixedEngine
 from onloop.tracing.engines import GraphEngine
-from onloop.tracing.partition import Indivisible, Partition
+from onloop.tracing.partition import Partition
 from onloop.tracing.trace import Trace, has_gpu
 
 DEVICES = ("auto", "cpu", "gpu")
@@ -121,8 +121,8 @@ def choose(
             return program, "" if plan else reason
         reason = reason or "its cost, at which the GPU is faster"
     elif export.refusal and not on_gpu:
-        with contextlib.suppress(Indivisible):
-            partition = Partition(export.trace, export.refusal, export.runs_under_xla)
+        with contextlib.suppress(Exception):  # it is indivisible, or TensorFlow cannot copy one of its ops
+            partition = Partition(export.trace, export.refusal)
             if len(partition.graph.nodes()) <= MOST_NODES:
                 device = "cpu" if has_gpu() else "auto"  # naming a device costs each call some time
                 return MixedEngine(partition, export.trace.specs, device, options.background), reason

@@ -198,6 +198,8 @@ class Trainer:
             and update.rows == size
             and count <= update.step.engine.stretch
         ):
+            if count == 1 and reset and (answer := update.fast(x, y, RESET)) is not None:
+                return update, answer
             stacked = [part.reshape(count, size, *part.shape[1:]) for part in (sample["x"], sample["y"])]
             answer = update.step.stacked(*stacked, _resets(count, reset))
             if not isinstance(answer, int):

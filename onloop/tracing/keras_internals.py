@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.losses.loss import squeeze_or_expand_to_same_rank
 from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.trainers.data_adapters.data_adapter_utils import (
@@ -17,7 +19,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
 # Losses whose targets are not shaped like the predictions.
 _OTHER_TARGETS = ("sparse_categorical_crossentropy", "categorical_generalized_cross_entropy", "ctc", "circle")
 _strict = threading.local()
-_call = LossFunctionWrapper.call
+_call, _vectorize = LossFunctionWrapper.call, keras.layers.TextVectorization.call
 
 
 def is_stock(model: Any, method: str) -> bool:
@@ -80,4 +82,19 @@ def _checked_call(loss: Any, y_true: Any, y_pred: Any) -> Any:
     return _call(loss, y_true, y_pred)
 
 
+@functools.wraps(_vectorize)
+def _vectorize_rows(layer: Any, inputs: Any) -> Any:
+    """Splitting text loses the number of rows, without which no layer after it could be compiled."""
+    outputs = _vectorize(layer, inputs)
+    if (
+        tf.is_symbolic_tensor(inputs)
+        and tf.is_symbolic_tensor(outputs)
+        and inputs.shape.rank
+        and outputs.shape.rank
+    ):
+        outputs.set_shape([inputs.shape[0], *outputs.shape[1:]])
+    return outputs
+
+
 LossFunctionWrapper.call = _checked_call
+keras.layers.TextVectorization.call = _vectorize_rows

@@ -34,12 +34,11 @@ class Partition:
     `refusal` is the compiler's, of the whole trace.
     """
 
-    def __init__(self, trace: Trace, refusal: Unsupported, runs_under_xla: bool) -> None:
+    def __init__(self, trace: Trace, refusal: Unsupported) -> None:
         self.source = source = Source(trace)
         self.arguments, self.results = [x.name for x in source.arguments], [x.name for x in source.results]
-        # XLA's loops beat TensorFlow's own, which decides the matter while the rest of the step is small.
-        is_small = sum(math.prod(record.shape) for record in trace.records) < _FEW_WEIGHTS
-        self.keeps_loops = runs_under_xla and is_small
+        # In a small step a loop is most of the work, so compiling the rest does not repay the extra calls.
+        self.is_small = sum(math.prod(record.shape) for record in trace.records) < _FEW_WEIGHTS
         self.foreign: set[Any] = set()
         self.give_away(op for op in source.ops if self.is_plainly_foreign(op))
         for _ in range(MOST_REFUSALS):
@@ -81,7 +80,7 @@ class Partition:
             op = pending.pop()
             if op in self.foreign or op not in self.source.ops:
                 continue
-            if (self.keeps_loops and op.type in _LOOPS) or self.source.writes(op):
+            if (self.is_small and op.type in _LOOPS) or self.source.writes(op):
                 raise Indivisible
             self.foreign.add(op)
             pending += [x.op for x in op.inputs if not _is_numeric(x)]

@@ -119,8 +119,9 @@ class Piece:
         self.takes, self.gives, self.size = [x.name for x in takes], [x.name for x in gives], len(ops)
         self.records = {record for op in ops for x in op.inputs if (record := source.record(x))}
         self.steps: list[tuple[Callable[[list[Any]], Sequence[Any]], list[str], list[str]]]
+        is_short = len(ops) <= _CALL_COST and not any(map(source.functions, ops))
         # Python code has to run on this thread, which has the turn on the variables that it may read.
-        if len(ops) <= _CALL_COST or any(op.type in PYTHON_OPS for op in ops):
+        if is_short or any(op.type in PYTHON_OPS for op in ops):
             self.cost, self.kept = len(ops), source.graph
             inputs = (x for op in ops for x in op.inputs)
             self.constants = {x.name: source.tensor(x) for x in inputs if source.constant(x) is not None}

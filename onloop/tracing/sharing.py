@@ -10,7 +10,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,19 +40,14 @@ class _Resource:
     """TensorFlow's own copy. Values are copied both ways, since `assign` makes variables share buffers."""
 
     def __init__(self, handle: Any, dtype: tf.DType) -> None:
-        self.handle, self.dtype = handle, dtype
+        self.handle, self.attrs = handle, ("dtype", dtype.as_datatype_enum)
 
     def read(self) -> np.ndarray:
-        with _eagerly():
-            return np.asarray(tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype).numpy())
+        return np.asarray(execute("ReadVariableOp", 1, self.attrs, [self.handle])[0].numpy())
 
     def write(self, value: np.ndarray) -> None:
-        with _eagerly():
-            tf.raw_ops.AssignVariableOp(resource=self.handle, value=eager_tensor(value))
-
-
-def _eagerly() -> Any:
-    return nullcontext() if thread_state().is_eager else tf.init_scope()
+        attrs = (*self.attrs, "validate_shape", False)
+        execute("AssignVariableOp", 0, attrs, [self.handle, eager_tensor(value)])
 
 
 def eager_tensor(value: np.ndarray) -> Any:

@@ -138,13 +138,17 @@ class Trace:
                     export("hlo_serialized", device_name="/device:CPU:0")
                 )
         except (ValueError, tf.errors.OpError) as error:
-            op = re.search(r"No registered '(\w+)' OpKernel|to node `[^`]*` with op (\w+)", str(error))
-            refusal = Unsupported(
-                f"the op {op[1] or op[2]}, which XLA refuses" if op else "a step that XLA refuses"
-            )
-            if node := re.search(r"(?:to node `|\{\{node )([^`}]+)", str(error)):
-                refusal.origin = node[1]
-            raise refusal from error
+            raise self.refusal(str(error)) from error
+
+    def refusal(self, message: str) -> Unsupported:
+        """Finds the op in XLA's error."""
+        node = re.search(r"(?:to node `|\{\{node )([^`}]+)", message)
+        origin = node[1] if node else ""
+        kinds = re.findall(r"(?:No registered '|to node `[^`]*` with op )(\w+)", message)
+        kinds += [op.type for op in self.concrete.graph.get_operations() if op.name == origin]
+        refusal = Unsupported(f"the op {kinds[0]}, which XLA refuses" if kinds else "a step that XLA refuses")
+        refusal.origin = origin
+        return refusal
 
     def on_host(self) -> Any:
         """What the export reads of the function. It refuses variables on a GPU, so twins stand in."""

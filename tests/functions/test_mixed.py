@@ -72,7 +72,7 @@ def test_updates_match_tensorflow(inner):
 @pytest.mark.parametrize("writes_first", [False, True])
 def test_a_loop_that_xla_refuses_reads_live_variables(writes_first):
     def trainer():
-        w = tf.Variable(np.random.default_rng(0).normal(size=(3, 3)).astype("float32"))
+        w = tf.Variable(np.random.default_rng(0).normal(size=(200, 200)).astype("float32") / 9)
 
         def step(x):
             if writes_first:
@@ -87,8 +87,8 @@ def test_a_loop_that_xla_refuses_reads_live_variables(writes_first):
         return step
 
     step, reference = onloop.function(trainer()), trainer()
-    for x in np.random.default_rng(1).normal(size=(5, 2, 3)).astype("float32") * 4:
-        np.testing.assert_allclose(step(x), reference(tf.constant(x)).numpy(), rtol=1e-4)
+    for x in np.random.default_rng(1).normal(size=(5, 2, 200)).astype("float32") * 4:
+        np.testing.assert_allclose(step(x), reference(tf.constant(x)).numpy(), atol=1e-4)
     assert step.engine == ("tensorflow" if writes_first else "cpu+tensorflow")
 
 
@@ -158,3 +158,14 @@ def test_a_change_to_the_model_is_followed():
     assert learner.predict(x).item() == 6
     lookup.set_vocabulary([7, 5])
     assert learner.predict(x).item() == 3 and "cpu+tensorflow engine" in learner.explain()
+
+
+@pytest.mark.parametrize("options", [{"output_sequence_length": 4}, {"output_mode": "count"}])
+def test_the_layers_after_text_are_compiled(options):
+    words = keras.layers.TextVectorization(vocabulary=list("abc"), **options)
+    stack = keras.layers.Embedding(5, 3), keras.layers.Flatten(), keras.layers.Dense(2)
+    learner = onloop.Learner(keras.Sequential([keras.Input((1,), dtype="string"), words, *stack]))
+    x = np.array([["a b"], ["c z a"], [""]], object)
+    np.testing.assert_allclose(learner.predict(x), learner.model(tf.constant(x)), atol=1e-6)
+    (step,) = learner._predictor.batched.compiled()
+    assert not any(getattr(call, "records", None) for call, _, _ in step.engine.steps)
