@@ -79,7 +79,7 @@ def test_a_loop_that_xla_refuses_reads_live_variables(writes_first):
                 w.assign(w * 0.9)
             with tf.GradientTape() as tape:
                 (y,) = tf.while_loop(
-                    lambda y: tf.norm(y) > 1, lambda y: [0.5 * y + 0.1 * tf.tanh(y @ w)], [x]
+                    lambda y: tf.reduce_max(y) > 1, lambda y: [0.5 * y + 0.1 * tf.tanh(y @ w)], [x]
                 )
                 loss = tf.reduce_sum(y)
             return w.assign_sub(tape.gradient(loss, w))
