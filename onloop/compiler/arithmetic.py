@@ -132,6 +132,14 @@ def can_fault(node: Node) -> bool:
     return node.op == "check" or (node.op in OPS and OPS[node.op].refuses is not None)
 
 
+def combined(kind: str, values: Sequence[Value]) -> Value:
+    """Pair by pair, so that the ops can overlap."""
+    half = len(values) // 2
+    return (
+        OPS[kind].build(combined(kind, values[:half]), combined(kind, values[half:])) if half else values[0]
+    )
+
+
 def convert(x: Value, dtype: np.dtype) -> Value:
     source = x.dtype
     if dtype == BOOL:

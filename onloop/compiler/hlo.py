@@ -12,24 +12,8 @@ import numpy as np
 from onloop.compiler import halves, indexing, loops, ops, randomness, sorting, windows
 from onloop.compiler.arithmetic import is_defined
 from onloop.compiler.graph import BOOL, FLOAT32, NOT_FINITE, Graph, Node, Unsupported
+from onloop.compiler.hlo_types import TUPLE, constant_of, flattened, half_of, type_of
 
-# XLA's PrimitiveType numbers, each with the field of a literal that holds its values.
-_TYPES = {
-    1: ("bool", "preds"),
-    2: ("int8", "s8s"),
-    3: ("int16", "s16s"),
-    4: ("int32", "s32s"),
-    5: ("int64", "s64s"),
-    6: ("uint8", "u8s"),
-    7: ("uint16", "u16s"),
-    8: ("uint32", "u32s"),
-    9: ("uint64", "u64s"),
-    11: ("float32", "f32s"),
-    12: ("float64", "f64s"),
-}
-_HALVES = {10: ("float16", "f16s"), 16: ("bfloat16", "bf16s")}  # their nodes are float32
-_TUPLE = 13
-_OTHER_TYPES = {15: "complex64", 18: "complex128"}
 # These only move or pick numbers, so half precision needs no rounding after them.
 _EXACT = re.compile(
     r"parameter|(get-)?tuple.*|constant|copy|call|while|conditional|broadcast|reshape|transpose|reverse|.*slice|gather"
@@ -56,9 +40,9 @@ def import_module(
     values, places = [], {}
     for number, instruction in enumerate(declared):
         if number in constants:
-            values.append(ops.constant(constants[number], _type(instruction.shape)[1]))
+            values.append(ops.constant(constants[number], type_of(instruction.shape)[1]))
         else:
-            (shape, dtype), half = _type(instruction.shape), _half(instruction.shape)
+            (shape, dtype), half = type_of(instruction.shape), half_of(instruction.shape)
             places[number] = len(parameters)
             parameters.append(Node("parameter", shape, dtype if half is None else half, (), len(parameters)))
             values.append(parameters[-1] if half is None else halves.loaded(parameters[-1], half))
@@ -68,7 +52,8 @@ def import_module(
         for alias in module.input_output_alias.entries
     }
     results, updates = [], {}
-    for i, (x, shape) in enumerate(zip(_leaves(importer.call(entry.id, values)), _flat(root), strict=True)):
+    outputs = _leaves(importer.call(entry.id, values))
+    for i, (x, shape) in enumerate(zip(outputs, flattened(root), strict=True)):
         if i not in written:
             results.append(_as_stored(x, shape))
         elif x is not values[written[i]]:
@@ -77,43 +62,14 @@ def import_module(
     return Graph(parameters, arguments, results, updates)
 
 
-def _flat(shape: Any) -> list[Any]:
-    return (
-        [x for part in shape.tuple_shapes for x in _flat(part)] if shape.element_type == _TUPLE else [shape]
-    )
-
-
-def _half(shape: Any) -> np.dtype | None:
-    return np.dtype(_HALVES[shape.element_type][0]) if shape.element_type in _HALVES else None
-
-
 def _as_stored(x: Node, shape: Any) -> Node:
-    return x if (half := _half(shape)) is None else halves.stored(x, half)
+    return x if (half := half_of(shape)) is None else halves.stored(x, half)
 
 
 def _checked(x: Node) -> Node:
     if x.dtype.kind != "f":
         return x
     return ops.apply("check", x, ops.apply("not", ops.apply("is-finite", x, dtype=BOOL)), attr=NOT_FINITE)
-
-
-def _type(shape: Any) -> tuple[tuple[int, ...], np.dtype]:
-    if shape.element_type not in _TYPES and shape.element_type not in _HALVES:
-        raise Unsupported(f"the type {_OTHER_TYPES.get(shape.element_type, shape.element_type)}")
-    if any(shape.is_dynamic_dimension):
-        raise Unsupported("a shape that depends on data")
-    return tuple(shape.dimensions), np.dtype(_TYPES.get(shape.element_type, [FLOAT32])[0])
-
-
-def _literal(literal: Any) -> Nest:
-    if literal.shape.element_type == _TUPLE:
-        return [_literal(part) for part in literal.tuple_literals]
-    shape, dtype = _type(literal.shape)
-    name, field = (_TYPES | _HALVES)[literal.shape.element_type]
-    data = getattr(literal, field)
-    values = np.array(np.frombuffer(data, name) if isinstance(data, bytes) else data, dtype)
-    order = list(literal.shape.layout.minor_to_major)[::-1] or list(range(len(shape)))
-    return ops.constant(values.reshape([shape[i] for i in order]).transpose(np.argsort(order)))
 
 
 def _leaves(nest: Nest) -> Iterator[Node]:
@@ -150,7 +106,7 @@ class _Importer:
                 except Unsupported as refusal:
                     refusal.origin = instruction.metadata.op_name or refusal.origin
                     raise
-            half = _half(instruction.shape)
+            half = half_of(instruction.shape)
             if half is not None and rounds and not _EXACT.fullmatch(instruction.opcode):
                 values[instruction.id] = halves.rounded(values[instruction.id], half)
         return values[computation.root_id]
@@ -164,7 +120,7 @@ class _Importer:
             case "get-tuple-element":
                 return args[0][instruction.tuple_index]
             case "constant":
-                return _literal(instruction.literal)
+                return constant_of(instruction.literal)
             case opcode if opcode in _UNCHANGED:
                 return args[0]
             case "call":
@@ -174,7 +130,7 @@ class _Importer:
             case "conditional":
                 return self.conditional(args[0], called, args[1:])
             case "rng-bit-generator":
-                shape, dtype = _type(instruction.shape.tuple_shapes[1])
+                shape, dtype = type_of(instruction.shape.tuple_shapes[1])
                 state, bits = randomness.random_bits(args[0], shape, wide=dtype.itemsize == 8)
                 return [state, ops.convert(bits, dtype)]
             case "reduce" if instruction.metadata.op_type in _ARG_EXTREMES and len(args) == 4:
@@ -183,12 +139,12 @@ class _Importer:
             case "sort" if instruction.metadata.op_type == "TopKV2" and len(args) == 2:
                 values, places = sorting.descending(args[0])
                 return [values, ops.convert(places, args[1].dtype)]
-        if instruction.shape.element_type == _TUPLE:
+        if instruction.shape.element_type == TUPLE:
             raise _unknown(instruction)
         return self.tensor(instruction, args)
 
     def tensor(self, instruction: Any, args: list[Node]) -> Node:
-        shape, dtype = _type(instruction.shape)
+        shape, dtype = type_of(instruction.shape)
         axes, window = list(instruction.dimensions), instruction.window.dimensions
         match instruction.opcode:
             case "broadcast":
@@ -248,11 +204,11 @@ class _Importer:
             case "clamp":
                 return ops.apply("minimum", ops.apply("maximum", args[1], args[0]), args[2])
             case "bitcast-convert" if (
-                args[0].dtype.itemsize == 2 and (half := _half(instruction.shape)) is not None
+                args[0].dtype.itemsize == 2 and (half := half_of(instruction.shape)) is not None
             ):
                 return halves.loaded(args[0], half)
             case "bitcast-convert" if (
-                args[0].dtype.itemsize == dtype.itemsize and _half(instruction.shape) is None
+                args[0].dtype.itemsize == dtype.itemsize and half_of(instruction.shape) is None
             ):
                 return ops.apply("bitcast", args[0], dtype=dtype)
             case opcode if args and is_defined(opcode, args[-1].dtype):

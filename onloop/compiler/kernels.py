@@ -175,6 +175,24 @@ def form_of(node: Node) -> Affine | None:
     return node.attr[1] if node.op == "load" else node.attr if node.op == "position" else None
 
 
+def stride(kernel: Kernel, load: Node, axis: int | None) -> int | None:
+    """Elements from one point to the next along `axis`; None if the place depends on data."""
+    if axis is None:
+        return 0
+    return None if any(axis in kernel.axes[arg] for arg in load.args) else load.attr[1].coefs[axis]
+
+
+def inner_nodes(kernel: Kernel) -> list[Node]:
+    """What the innermost loop evaluates."""
+    if kernel.reduced is None:
+        return [node for node in kernel.nodes if kernel.axes[node]]
+    return [
+        node
+        for node in ordered(kernel.reduced.args)
+        if any(axis >= kernel.free for axis in kernel.axes[node])
+    ]
+
+
 def copy(target: Buffer, source: Buffer) -> Kernel:
     position = row_major((target.size,))
     return Kernel((target.size,), 1, [(load(target, position), load(source, position))]).squeezed()

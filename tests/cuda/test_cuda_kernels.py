@@ -184,3 +184,15 @@ def test_cuda_emulator_catches_a_broken_kernel(gpu, monkeypatch, owner, name, br
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(AssertionError, match=error):
         step(np.ones((40, 3), np.float32), np.zeros(40, np.int32))
+
+
+def test_cuda_sorts_and_rounds_to_half_precision(gpu):
+    def step(x):
+        return *tf.math.top_k(x, 5), tf.cast(x, "float16") * 3
+
+    compare(step, np.random.default_rng(0).normal(size=(3, 11)).astype("float32"))
+
+
+def test_cuda_leaves_a_loop_of_unknown_length_to_the_cpu(gpu):
+    step = onloop.function(lambda x: tf.while_loop(lambda y: y > 1, lambda y: [y / 2], [x]), device="gpu")
+    assert step(6.0) == [0.75] and "cpu engine, because of the op while" in step.explain()

@@ -10,9 +10,9 @@ from typing import Any
 
 from onloop.compiler import arithmetic, ops
 from onloop.compiler.cpu import sparse
-from onloop.compiler.cpu.schedule import Schedule, stride
+from onloop.compiler.cpu.schedule import Schedule
 from onloop.compiler.graph import INT32, INT64, Affine, Node
-from onloop.compiler.kernels import Buffer, Kernel
+from onloop.compiler.kernels import Buffer, Kernel, stride
 from onloop.compiler.llvm import POINTER, Code, Module, Value, Variable
 
 # Within the tile, a point has for each axis the offset from the tile's corner, and how many lanes follow it.
@@ -178,7 +178,7 @@ class _Emitter:
         else:
             self.nest(summed, accumulate)
         for point, totals in zip(points, sums, strict=True):
-            value = _tree(arithmetic.OPS[kind].build, [total.get() for total in totals])
+            value = arithmetic.combined(kind, [total.get() for total in totals])
             self.known[self.key(node, point)] = self.horizontal(kind, value) if across else value
 
     def find_nonzeros(self) -> None:
@@ -295,11 +295,6 @@ def _widened(x: Value, lanes: int, padding: Any) -> Value:
     if x.lanes == 1:
         return x.code.constant(padding, x.dtype, lanes).insert(0, x)
     return x.shuffle([min(i, x.lanes) for i in range(lanes)], x.like(padding))
-
-
-def _tree(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
-    half = len(values) // 2
-    return combine(_tree(combine, values[:half]), _tree(combine, values[half:])) if half else values[0]
 
 
 def _transposed(rows: list[Value]) -> list[Value]:

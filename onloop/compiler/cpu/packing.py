@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onloop.compiler.cpu.schedule import L2, stride
+from onloop.compiler.cpu.schedule import L2
 from onloop.compiler.graph import Affine, Node, row_major
-from onloop.compiler.kernels import Buffer, Kernel, load
+from onloop.compiler.kernels import Buffer, Kernel, load, stride
 
 Uses = Callable[[Node], int]
 

@@ -9,9 +9,18 @@ from typing import NamedTuple
 
 from onloop.compiler.cpu import packing, winograd
 from onloop.compiler.cpu.machine import Machine
-from onloop.compiler.cpu.schedule import L1, L2, choose, footprint, inner_nodes, stride
+from onloop.compiler.cpu.schedule import L1, L2, choose, footprint
 from onloop.compiler.graph import Node
-from onloop.compiler.kernels import Buffer, Kernel, Repeat, Step, each_kernel, split_reduction
+from onloop.compiler.kernels import (
+    Buffer,
+    Kernel,
+    Repeat,
+    Step,
+    each_kernel,
+    inner_nodes,
+    split_reduction,
+    stride,
+)
 from onloop.compiler.ops import uniform
 
 # Cycles below which a second core costs more than it gives. Updated weights must travel between cores.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from onloop.compiler import arithmetic
 from onloop.compiler.cpu.machine import Machine
-from onloop.compiler.graph import Node, ordered
-from onloop.compiler.kernels import Kernel, form_of
+from onloop.compiler.graph import Node
+from onloop.compiler.kernels import Kernel, form_of, inner_nodes, stride
 
 L1, L2 = 32 << 10, 512 << 10  # the smallest caches of current processors
 _LATENCY = 4  # of a multiply-add; two start in each cycle
@@ -35,26 +35,8 @@ class Schedule:
         return -(-kernel.shape[axis] // self.steps.get(axis, 1))
 
 
-def stride(kernel: Kernel, load: Node, axis: int | None) -> int | None:
-    """Elements from one point to the next along `axis`; None if the place depends on data."""
-    if axis is None:
-        return 0
-    return None if any(axis in kernel.axes[arg] for arg in load.args) else load.attr[1].coefs[axis]
-
-
 def footprint(kernel: Kernel, load: Node) -> int:
     return min(kernel.extent(load), load.attr[0].size) * load.dtype.itemsize
-
-
-def inner_nodes(kernel: Kernel) -> list[Node]:
-    """What the innermost loop evaluates."""
-    if kernel.reduced is None:
-        return [node for node in kernel.nodes if kernel.axes[node]]
-    return [
-        node
-        for node in ordered(kernel.reduced.args)
-        if any(axis >= kernel.free for axis in kernel.axes[node])
-    ]
 
 
 def _misses(kernel: Kernel, load: Node, plan: Schedule) -> bool:

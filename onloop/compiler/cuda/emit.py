@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -134,9 +134,7 @@ class Emitter:
 
         def total(i: int) -> Value:
             places = (i * plan.threads + warp * apart for warp in range(plan.warp_slots))
-            return _tree(
-                arithmetic.OPS[node.attr].build, [first.offset(p, dtype).load(dtype) for p in places]
-            )
+            return arithmetic.combined(node.attr, [first.offset(p, dtype).load(dtype) for p in places])
 
         share = 4 * -(-len(sums) // (4 * plan.warp_slots))  # in fours, for wide stores
         for warp, start in enumerate(range(0, len(sums), share)):
@@ -202,8 +200,3 @@ def _shift(form: Affine, point: Point) -> int:
 
 def _narrow(counter: Value) -> Value:
     return counter.cast("trunc", UINT32)
-
-
-def _tree(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
-    half = len(values) // 2
-    return combine(_tree(combine, values[:half]), _tree(combine, values[half:])) if half else values[0]

@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onloop.compiler import arithmetic
-from onloop.compiler.cpu.schedule import inner_nodes, stride
 from onloop.compiler.graph import Node, Shape
-from onloop.compiler.kernels import Kernel
+from onloop.compiler.kernels import Kernel, inner_nodes, stride
 
 WARP = 32
 PROCESSORS = 128
