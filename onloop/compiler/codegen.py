@@ -8,7 +8,10 @@ def prepare(
 ) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=jit)
+    # For the host, level 2 takes a tenth longer, and its code is no faster.
+    target = llvm.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=1 if jit else 2, jit=jit
+    )
     # A context of its own, or LLVM would keep every module's types and constants for good.
     module = llvm.parse_assembly(ir, llvm.create_context())
     module.triple, module.data_layout = triple, str(target.target_data)

@@ -53,16 +53,18 @@ class Observation:
         self.frames: list[tuple[FrameType, list[Any]]] = []  # the user's, with their arguments
         self.objects: dict[int, Any] = {}  # Keras's
         self.names: set[str] = set()
-        self.kinds: dict[CodeType, int] = {}
+        self.kinds: dict[int, int] = {}  # by the code's id, since its hash is worked out anew each time
+        self.codes: list[CodeType] = []  # which keeps those ids in use
 
     @contextmanager
     def observe(self) -> Iterator[None]:
-        outer = sys.gettrace()
+        outer, kinds = sys.gettrace(), self.kinds
 
         def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
-            kind = self.kinds.get(frame.f_code)
+            kind = kinds.get(id(frame.f_code))
             if kind is None:
-                kind = self.kinds[frame.f_code] = self.classify(frame)
+                self.codes.append(frame.f_code)
+                kind = kinds[id(frame.f_code)] = self.classify(frame)
             if kind:
                 self.note(frame, is_users=kind == _USERS)
             return outer and outer(frame, event, arg)  # a debugger's or a coverage tool's
@@ -92,7 +94,7 @@ class Observation:
             isinstance(value, KERAS_TYPES) for value in list(frame.f_locals.values())[:1]
         ):
             return True
-        if self.kinds.get(caller.f_code) == _USERS or _module(caller) == "onloop.functions.step":
+        if self.kinds.get(id(caller.f_code)) == _USERS or _module(caller) == "onloop.functions.step":
             return True
         is_nested = any(frame.f_globals is other.f_globals for other, _ in self.frames)
         return is_nested or (

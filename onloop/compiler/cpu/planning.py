@@ -57,7 +57,8 @@ def plan(steps: list[Step], machine: Machine, threads: int, read_only: bool) -> 
     setup = _setup(steps) if read_only else []
     planned = Planned(setup, [step for step in steps if step not in setup])
     if threads > 1 and cycles(planned.steps) >= (_SHARED_PREDICTION if read_only else _SHARED_UPDATE):
-        _share(steps, threads, read_only)
+        # A prediction moves no weights between cores, and its trials find out whether moving the rest pays.
+        _share(steps, threads, read_only, always=read_only)
     return planned
 
 
