@@ -10,7 +10,7 @@ import abc
 import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,42 +73,47 @@ class GraphEngine(PythonEngine):
         self.trace, self.device = trace, device
         self.detail = "with XLA" if trace.xla else "without XLA"
         self.written = written = trace.written()
-        self.main, self.snapshot = trace.concrete, None
+        self.main = trace.concrete
+        self.take_snapshot: Callable[[], Sequence[Any]] = tuple
         if written:
 
             def checked(*arguments: Any) -> list[Any]:
+                # XLA's code cannot fail halfway, so it may hand out the old values itself and save a call.
+                before = [v.value() for v in written if trace.xla]
                 results = trace.concrete(*arguments)
                 # One op a variable. A sum that merely overflows is told apart afterwards.
                 sums = [tf.cast(tf.nn.l2_loss(v), tf.float32) for v in written if sharing.is_checked(v)]
-                return [*results, tf.add_n([*sums, tf.zeros(())])]
+                return [tf.add_n([*sums, tf.zeros(())]), *results, *before]
 
             self.main = tf.function(checked, jit_compile=trace.xla, autograph=False).get_concrete_function(
                 *tensor_specs(trace.specs)
             )
+        if written and not trace.xla:
             # These share their buffers with the variables until those are written.
-            self.snapshot = tf.function(
-                lambda: [v.value() for v in written], autograph=False
-            ).get_concrete_function()
+            read = tf.function(lambda: [v.value() for v in written], autograph=False)
+            self.snapshot = read.get_concrete_function()
             self.take_snapshot = functools.partial(
                 sharing.caller(self.snapshot), self.snapshot.captured_inputs
             )
         self.call, self.captured = sharing.caller(self.main), list(self.main.captured_inputs)
+        self.results, self.changed = len(trace.concrete.outputs), [sharing.record_of(v) for v in written]
 
     def run(self, arguments: Sequence[np.ndarray]) -> Any:
         with turn(writes=self.trace.records), placed(self.device):
             for record in self.trace.records:
                 record.fetch(OWNER)
             tensors = [sharing.eager_tensor(x) for x in arguments] + self.captured
-            if self.snapshot is None:
+            if not self.written:
                 return answer_of(self.call(tensors))
-            before = self.take_snapshot()
+            for record in self.changed:
+                record.claim(OWNER)
+            before = list(self.take_snapshot())
             with _undone_on_error(self.written, before):
-                *results, total = self.call(tensors)
-                for variable in self.written:
-                    sharing.record_of(variable).claim(OWNER)
+                total, *values = self.call(tensors)
+                before += values[self.results :]
                 if not np.isfinite(total.numpy()):
                     _require_finite(self.written, before)
-            return answer_of(results)
+            return answer_of(values[: self.results])
 
 
 class EagerEngine(PythonEngine):
@@ -152,6 +157,6 @@ def _undone_on_error(variables: Sequence[Any], before: Sequence[Any]) -> Any:
     try:
         yield
     except BaseException:
-        for variable, old in zip(variables, before, strict=True):
+        for variable, old in zip(variables, before, strict=False):
             variable.assign(old)
         raise
