@@ -1,5 +1,6 @@
 """Preallocated arrays of rows, and snapshots of them that cost no copy."""
 
+import functools
 import math
 import threading
 import weakref
@@ -30,10 +31,12 @@ def require_memory(nbytes: int, what: str, freed: int = 0) -> None:
         )
 
 
+@functools.cache
 def keep_batches_in_heap(row_bytes: int) -> None:
     """Without this, each batch of large rows is fresh pages from the system, which take ten times as long.
 
-    glibc keeps free memory for reuse up to twice the largest block that it has seen freed.
+    glibc keeps free memory for reuse up to twice the largest block that it has seen freed, so once is
+    enough. The block here is never touched.
     """
     np.empty(min(_USUAL_BATCH * row_bytes, _LARGEST_KEPT), np.uint8)
 
