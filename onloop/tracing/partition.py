@@ -19,6 +19,7 @@ from onloop.tracing.trace import LOST_UNDER_XLA, Spec, Trace
 
 MOST_REFUSALS = 12  # each costs an export
 MOST_COST = 12  # of TensorFlow's pieces, beyond which one call of the whole step would be quicker
+_WEIGHTS_PER_OP = 1 << 16  # that call also copies and checks the weights: this many in the time of one op
 _FEW_WEIGHTS = 1 << 15
 _LOOPS = ("While", "StatelessWhile")
 
@@ -37,8 +38,9 @@ class Partition:
     def __init__(self, trace: Trace, refusal: Unsupported) -> None:
         self.source = source = Source(trace)
         self.arguments, self.results = [x.name for x in source.arguments], [x.name for x in source.results]
+        weights = sum(math.prod(record.shape) for record in trace.records)
         # In a small step a loop is most of the work, so compiling the rest does not repay the extra calls.
-        self.is_small = sum(math.prod(record.shape) for record in trace.records) < _FEW_WEIGHTS
+        self.is_small = weights < _FEW_WEIGHTS
         self.foreign: set[Any] = set()
         self.give_away(op for op in source.ops if self.is_plainly_foreign(op))
         for _ in range(MOST_REFUSALS):
@@ -55,7 +57,7 @@ class Partition:
         if self.reads_a_new_value():
             raise Indivisible
         self.pieces = [Piece(source, ops, self.needed_from(ops)) for ops in self.calls()]
-        if sum(piece.cost for piece in self.pieces) > MOST_COST:
+        if sum(piece.cost for piece in self.pieces) > MOST_COST + weights // _WEIGHTS_PER_OP:
             raise Indivisible
 
     def is_plainly_foreign(self, op: Any) -> bool:
