@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 def draw(path: str, title: str, times: Mapping[str, Mapping[str, float]]) -> None:
     """`times[case][name]` is in seconds, and the name "onloop" is ours."""
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 4), layout="constrained")
     axes, places = figure.subplots(), np.arange(len(times))
     peers = [name for name in next(iter(times.values())) if name != "onloop"]
     for i, name in enumerate(peers):
@@ -18,9 +18,8 @@ def draw(path: str, title: str, times: Mapping[str, Mapping[str, float]]) -> Non
     axes.set_yscale("log")
     ticks = [1, 2, 5, 10, 20, 50]
     axes.set_yticks(ticks, [f"{tick}x" for tick in ticks])
-    axes.set_xticks(
-        places, [f"{case}\n{row['onloop'] * 1e6:.3g} µs" for case, row in times.items()], fontsize=8
-    )
+    labels = [f"{case}, {row['onloop'] * 1e6:.3g} µs" for case, row in times.items()]
+    axes.set_xticks(places, labels, fontsize=8, rotation=40, ha="right", rotation_mode="anchor")
     axes.set(title=title, ylabel="the peer's time / onloop's")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=len(peers))
