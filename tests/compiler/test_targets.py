@@ -114,3 +114,17 @@ def test_a_bad_number_of_threads_is_named(monkeypatch):
     monkeypatch.setenv("ONLOOP_THREADS", "many")
     with pytest.raises(ValueError, match="ONLOOP_THREADS is 'many'"):
         machine.threads()
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        Machine(X86, "skylake-avx512", "", 64, 32),
+        Machine(X86, "nehalem", "", 16, 16),
+        Machine(ARM, "generic", "", 16, 32),
+    ],
+)
+def test_half_precision_needs_no_runtime_library(target):
+    trace = Trace(lambda x: [x * x + x], [Spec((3, 21), np.dtype("float16"))], xla=True)
+    code = machine.assembly(Plan(trace.graph(trace.hlo()), target).ir(), target)
+    assert "ret" in code and not re.search(r"__(gnu|extend|trunc)", code)
