@@ -23,6 +23,7 @@ _REGIONS = Path("/proc/self/smaps")
 _HEAP_OR_UNNAMED = re.compile(rb"\n([0-9a-f]+)-(\w+) \S+ \w+ \S+ 0 *(\[heap\])?\n(?:.*\n)*?Rss: *(\d+)")
 # glibc starts each thread's heap at a multiple of this.
 _ARENA_BYTES = 64 * 2**20
+_is_frozen = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,16 +185,31 @@ def _live_variables_and_replays() -> tuple[list[Any], list[Any]]:
 
 
 @contextlib.contextmanager
-def _thawed() -> Iterator[None]:
-    """Shows the collector the objects that a paced loop has frozen."""
-    is_frozen = gc.get_freeze_count() > 0
-    if is_frozen:
-        gc.collect()  # or the garbage since then would be frozen along with them
-        gc.unfreeze()
+def frozen() -> Iterator[None]:
+    """Hides the objects so far from the collector, for which they take 0.2 s once TensorFlow is loaded."""
+    global _is_frozen
+    if gc.get_freeze_count():  # by a worker's template or by the user, whose freeze is not ours to end
+        yield
+        return
+    gc.freeze()
+    _is_frozen = True
     try:
         yield
     finally:
-        if is_frozen:
+        _is_frozen = False
+        gc.unfreeze()
+
+
+@contextlib.contextmanager
+def _thawed() -> Iterator[None]:
+    """Lifts `frozen` for a moment."""
+    if _is_frozen:
+        gc.unfreeze()
+        gc.collect()  # or the garbage since then would be frozen too
+    try:
+        yield
+    finally:
+        if _is_frozen:
             gc.freeze()
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import functools
-import gc
 import math
 import os
 import signal
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onloop import memory
 from onloop.arguments import count, format_size, positive
 from onloop.background import Background
 from onloop.logs import Log, say
@@ -202,9 +202,7 @@ class Steps:
             if self._pacer:
                 stack.callback(sys.setswitchinterval, sys.getswitchinterval())
                 sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
-                if not gc.get_freeze_count():  # With TensorFlow loaded, a full collection takes 0.2 s.
-                    gc.freeze()
-                    stack.callback(gc.unfreeze)
+                stack.enter_context(memory.frozen())
             _running.append(entry)
             stack.callback(_running.remove, entry)
             stack.push(self._close)

@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import psutil
@@ -105,3 +107,23 @@ def test_a_report_inside_a_paced_loop_sees_what_is_older_than_the_loop():
     replay.extend(x=np.ones((1000, 500)))
     for _ in onloop.steps(2, hz=1000, progress=False):
         assert onloop.memory.report().replay >= replay.nbytes
+
+
+class Cycle:
+    def __init__(self):
+        self.own = self
+
+
+@pytest.mark.parametrize("paced", [False, True], ids=["as in a forked worker", "in a paced loop"])
+def test_a_report_keeps_no_object_alive(paced):
+    if not paced:
+        gc.freeze()
+    try:
+        for _ in onloop.steps(1, hz=1000 if paced else None, progress=False):
+            cycle = weakref.ref(held := Cycle())
+            memory.report()
+            del held
+            memory.report(), memory.release()
+            assert cycle() is None
+    finally:
+        gc.unfreeze()
