@@ -137,12 +137,12 @@ def _run_pickled(job: bytes) -> None:
 
 
 def _prepare(name: str, peer: Peer, make: Build, batches: list[Batch], expected: list) -> None:
-    ways = {}
+    ways, model = {}, make()
     logging.disable(logging.WARNING)
     with contextlib.redirect_stdout(io.StringIO()):  # the converters narrate
         for index, step in enumerate(peer(make, *batches[0])):
             call = ways[str(index)] = _cycling(step, batches)
-            check(name, [call() for _ in expected], expected, make())
+            check(name, [call() for _ in expected], expected, model)
     times = timing.medians(ways, rounds=5, burst=0.01) if len(ways) > 1 else {"0": 0.0}
     _prepared[name] = ways[min(times, key=times.__getitem__)]
 

@@ -147,6 +147,17 @@ def ordered(roots: Iterable[Any], children: Callable[[Any], Iterable[Any]] = lam
     return order[:-1]
 
 
+def users_of(roots: list[Node]) -> dict[Node, list[Node | None]]:
+    """For each node, those that take it as an operand, and None for each time that it is a root."""
+    users: dict[Node, list[Node | None]] = {}
+    for root in roots:
+        users.setdefault(root, []).append(None)
+    for node in ordered(roots):
+        for arg in node.args:
+            users.setdefault(arg, []).append(node)
+    return users
+
+
 @dataclass
 class Graph:
     """A whole program. `parameters` are `parameter` nodes: the arguments, then the variables."""

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onloop.compiler import ops
-from onloop.compiler.graph import BOOL, INT32, Affine, Loop, Node, Unsupported, ordered
+from onloop.compiler.graph import BOOL, INT32, Affine, Loop, Node, Unsupported, ordered, users_of
 
 MOST_ITERATIONS = 1 << 20
 _GUESSED_ITERATIONS = 16
@@ -130,17 +130,6 @@ def _count(condition: Node, counter: Node) -> int | None:
         if not going.all():
             return int(going.argmin())
     raise Unsupported(f"the op while, with over {MOST_ITERATIONS} iterations")
-
-
-def users_of(roots: list[Node]) -> dict[Node, list[Node | None]]:
-    """For each node, those that take it as an operand, and None for each time that it is a root."""
-    users: dict[Node, list[Node | None]] = {}
-    for root in roots:
-        users.setdefault(root, []).append(None)
-    for node in ordered(roots):
-        for arg in node.args:
-            users.setdefault(arg, []).append(node)
-    return users
 
 
 def _rows_of_list(

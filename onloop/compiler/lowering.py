@@ -7,9 +7,19 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from onloop.compiler import ops
-from onloop.compiler.graph import INT32, INT64, Affine, Graph, Loop, Node, identity, ordered, row_major
+from onloop.compiler.graph import (
+    INT32,
+    INT64,
+    Affine,
+    Graph,
+    Loop,
+    Node,
+    identity,
+    ordered,
+    row_major,
+    users_of,
+)
 from onloop.compiler.kernels import Buffer, Kernel, Repeat, Step, load
-from onloop.compiler.loops import users_of
 
 Index = tuple[Affine, ...]
 _IN_MEMORY = ("parameter", "reduce", "assemble", "scatter", "carried", "counter", "result")

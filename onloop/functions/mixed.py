@@ -15,6 +15,7 @@ from onloop.compiler.faults import OutOfRange
 from onloop.compiler.variables import turn
 from onloop.tracing.engines import PythonEngine, answer_of, placed
 from onloop.tracing.partition import Partition
+from onloop.tracing.sharing import array_of
 from onloop.tracing.trace import Spec
 
 
@@ -58,7 +59,7 @@ class MixedEngine(PythonEngine):
 
 
 def _run(program: Program, in_turn: bool, is_single: bool, *values: Any) -> Sequence[np.ndarray]:
-    arguments = [x if type(x) is np.ndarray else np.asarray(x.numpy()) for x in values]
+    arguments = list(map(array_of, values))
     answer = program.in_turn(*arguments) if in_turn else program.fast(*arguments)
     if answer is None:
         if [x.shape for x in arguments] != program.shapes:

@@ -23,7 +23,7 @@ from onloop.tracing.trace import FlatFunction, Spec, Trace, tensor_specs
 
 
 def answer_of(values: Sequence[Any]) -> Any:
-    results = tuple([x if type(x) is np.ndarray else np.asarray(x.numpy()) for x in values])
+    results = tuple(map(sharing.array_of, values))
     return results[0] if len(results) == 1 else results
 
 
@@ -146,7 +146,7 @@ class EagerEngine(PythonEngine):
 
 def _require_finite(variables: Sequence[Any], before: Sequence[Any]) -> None:
     require_finite(
-        (v.name.removesuffix(":0"), np.asarray(old.numpy()), np.asarray(v.numpy()))
+        (v.name.removesuffix(":0"), sharing.array_of(old), sharing.array_of(v))
         for v, old in zip(variables, before, strict=True)
         if sharing.is_checked(v)
     )

@@ -43,7 +43,7 @@ class _Resource:
         self.handle, self.attrs = handle, ("dtype", dtype.as_datatype_enum)
 
     def read(self) -> np.ndarray:
-        return np.asarray(execute("ReadVariableOp", 1, self.attrs, [self.handle])[0].numpy())
+        return array_of(execute("ReadVariableOp", 1, self.attrs, [self.handle])[0])
 
     def write(self, value: np.ndarray) -> None:
         attrs = (*self.attrs, "validate_shape", False)
@@ -53,6 +53,11 @@ class _Resource:
 def eager_tensor(value: np.ndarray) -> Any:
     """A copy on the host. `tf.constant` takes ten times as long, as it runs an op to place the tensor."""
     return EagerTensor(value.copy(), None, None)
+
+
+def array_of(x: Any) -> np.ndarray:
+    """An array as it is, or a copy of a tensor or variable. `np.asarray` alone fails on one bfloat16."""
+    return x if type(x) is np.ndarray else np.asarray(x.numpy())
 
 
 def handle_of(variable: Any) -> Any:
